@@ -1,0 +1,20 @@
+# Each library comes from the system, or else from a pinned release.
+include(FetchContent)
+
+macro(fullbore_dependency name version debian_package repository tag)
+  find_package(${name} ${version} QUIET CONFIG)
+  if(NOT ${name}_FOUND)
+    message(STATUS "Fetching ${name} ${tag}. Without a network, install ${debian_package} instead.")
+    FetchContent_Declare(${name} URL https://github.com/${repository}/archive/refs/tags/${tag}.tar.gz)
+    FetchContent_MakeAvailable(${name})
+  endif()
+endmacro()
+
+fullbore_dependency(nlohmann_json 3.10 nlohmann-json3-dev nlohmann/json v3.11.3)
+fullbore_dependency(hwy 1.0.3 libhwy-dev google/highway 1.2.0)
+if(FULLBORE_TESTS)
+  fullbore_dependency(GTest 1.11 "libgtest-dev and libgmock-dev" google/googletest v1.15.2)
+endif()
+if(FULLBORE_BENCHMARKS)
+  fullbore_dependency(benchmark 1.6 libbenchmark-dev google/benchmark v1.9.1)
+endif()

@@ -1,0 +1,42 @@
+find_package(OpenMP REQUIRED)
+
+# Parsing ATen's tensor takes longer than compiling most of these files, so it is done once.
+file(GENERATE OUTPUT pch.cpp CONTENT "")
+add_library(fullbore_pch OBJECT ${CMAKE_CURRENT_BINARY_DIR}/pch.cpp)
+target_link_libraries(fullbore_pch PRIVATE fullbore_options torch::torch)
+target_precompile_headers(fullbore_pch PRIVATE <ATen/core/Tensor.h> <ATen/TensorOperators.h> <filesystem> <map>)
+
+# One static library a folder. A folder includes only those that come before it.
+function(fullbore_layer name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  add_library(fullbore_${name} STATIC ${sources})
+  target_link_libraries(fullbore_${name} PUBLIC fullbore_options ${ARGN})
+endfunction()
+
+function(fullbore_torch_layer name)
+  fullbore_layer(${name} torch::torch ${ARGN})
+  target_precompile_headers(fullbore_${name} REUSE_FROM fullbore_pch)
+endfunction()
+
+fullbore_layer(base nlohmann_json::nlohmann_json)
+fullbore_layer(schedule fullbore_base)
+fullbore_torch_layer(kernels fullbore_base hwy::hwy)
+fullbore_torch_layer(io fullbore_base)
+fullbore_torch_layer(memory fullbore_base)
+fullbore_torch_layer(comm fullbore_memory)
+fullbore_torch_layer(params fullbore_kernels fullbore_comm)
+fullbore_torch_layer(optim fullbore_params)
+fullbore_torch_layer(nn fullbore_params)
+fullbore_torch_layer(models fullbore_nn)
+fullbore_torch_layer(pipeline fullbore_nn fullbore_schedule)
+fullbore_torch_layer(checkpoint fullbore_models fullbore_io)
+fullbore_torch_layer(engine fullbore_checkpoint fullbore_pipeline fullbore_optim)
+
+# at::parallel_for is a header template over OpenMP; one file instantiates it for all kernels.
+set_source_files_properties(kernels/cpu/parallel.cpp PROPERTIES
+  COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
+target_link_libraries(fullbore_kernels PRIVATE ${OpenMP_CXX_LIBRARIES})
+
+# Highway compiles these once for each instruction set, so they see raw pointers and no torch.
+file(GLOB simd_sources CONFIGURE_DEPENDS kernels/cpu/simd/*.cpp)
+set_source_files_properties(${simd_sources} PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+// A training step as data.
+//
+// A *stage* is a run of consecutive blocks on one rank. A *generator* lists each rank's compute actions.
+// *Passes* rewrite that program: lowering makes every block a stage of its own, and others add what happens
+// between the compute actions. The verifier, the simulator and the executor take a program at any of these levels.
+namespace fullbore::schedule {
+
+enum class Op : uint8_t {
+  // Compute, from a generator.
+  Forward,   // F
+  Input,     // I: the input gradient. It closes one entry of the stage's weight-gradient queue.
+  Weight,    // W: the weight gradient, from the oldest entry of that queue.
+  Backward,  // B: I and its own W at once, past whatever waits in the queue.
+
+  // Transfers between `stage` and `peer`. They are only posted: a rank waits when it computes on what arrives.
+  SendForward,
+  ReceiveForward,
+  SendBackward,
+  ReceiveBackward,
+
+  Forget,     // Drops what F saved, except the stage's inputs.
+  Recompute,  // Runs F again from those inputs, and sends nothing.
+  Reduce,     // The stage's gradient is complete: starts its sum over the replicas. It has no microbatch.
+};
+
+struct Action {
+  Op op;
+  int stage;
+  int microbatch = -1;
+  int peer = -1;  // The stage at the other end of a transfer.
+
+  auto operator<=>(const Action&) const = default;
+};
+
+// Activations go from one stage to a later one, and their gradients come back.
+struct Edge {
+  int from;
+  int to;
+
+  auto operator<=>(const Edge&) const = default;
+};
+
+struct Program {
+  int microbatches = 0;
+  std::vector<int> rank_of_stage;
+  std::vector<Edge> edges;                   // Generators make a chain; an edge may also skip stages.
+  std::vector<std::vector<Action>> actions;  // By rank, in the order in which they run.
+
+  int ranks() const { return static_cast<int>(actions.size()); }
+  int stages() const { return static_cast<int>(rank_of_stage.size()); }
+
+  bool operator==(const Program&) const = default;
+};
+
+// In the notation of PyTorch's schedule files: 2F0, 2SEND_F0, 2REDUCE_GRAD.
+std::string to_string(const Action& action);
+
+}  // namespace fullbore::schedule
