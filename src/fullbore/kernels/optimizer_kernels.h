@@ -2,18 +2,14 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <cstdint>
-
 #include "fullbore/base/exact_sum.h"
+#include "fullbore/kernels/adamw_step.h"
 
 // The arithmetic of the optimizer, on flat tensors that hold a whole number of tiles. A tensor's last tile is
 // padded with zeros, which stay zeros. No result depends on the number of threads.
 namespace fullbore::kernels {
 
 using at::Tensor;
-
-// The elements that share a scale in 8-bit moments, and whose squares are one term of the norm's exact sum.
-inline constexpr int64_t kTile = 128;
 
 // One moment of AdamW. The type of `values` says how it is stored: fp32, bf16, or uint8 codes.
 struct Moment {
@@ -34,16 +30,6 @@ struct AdamWState {
   Moment second;
 };
 
-struct AdamWStep {
-  double lr;
-  double beta1;
-  double beta2;
-  double eps;
-  double weight_decay;
-  int64_t number;        // From 1, for the bias correction.
-  float gradient_scale;  // Unscales and clips.
-};
-
 // int64 counters on the gradient's device, which add up over tensors and ranks.
 struct GradientTally {
   Tensor squares;  // [exact_sum::kBins]
@@ -59,7 +45,8 @@ struct OptimizerKernels {
   // The second: scales the gradient, updates moments, master and weights, and clears the gradient.
   void (*update)(const Tensor& gradient, const AdamWStep& step, const AdamWState& state);
   // Writes to `weights` the bits that update() would give state.weights, and changes nothing else.
-  void (*preview)(const Tensor& gradient, const AdamWStep& step, const AdamWState& state, const Tensor& weights);
+  void (*preview)(const Tensor& gradient, const AdamWStep& step, const AdamWState& state,
+                  const Tensor& weights);
 
   // Between a state and its masters as plain fp32. Storing leaves the moments' values as they are.
   void (*store_master)(const Tensor& master, const AdamWState& state);
