@@ -1,0 +1,178 @@
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
+#include <ATen/ops/threshold_backward.h>
+
+#include "fullbore/kernels/dropout_hash.h"
+#include "fullbore/kernels/reference/twins.h"
+
+namespace fullbore::kernels::reference {
+namespace {
+
+void matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue, const Tensor& out) {
+  // cuBLAS takes 16-bit operands to an fp32 result. No other back end of ATen does.
+  const bool mixed = a.is_cuda() && a.scalar_type() != at::kFloat && a.numel() > 0 && b.numel() > 0;
+  if (mixed && out.scalar_type() == at::kFloat && out.is_same(epilogue.addend) && !epilogue.bias.defined()) {
+    Tensor accumulator = out;
+    at::addmm_out(accumulator, out, a, b, at::kFloat);
+    return;
+  }
+  const Tensor sum = mixed ? at::mm(a, b, at::kFloat) : at::mm(widen(a), widen(b));
+  if (epilogue.bias.defined()) sum.add_(epilogue.bias);
+  if (epilogue.addend.defined()) sum.add_(epilogue.addend);
+  out.copy_(sum);
+}
+
+void add_row_sum(const Tensor& x, const Tensor& sum) { sum.add_(x.sum(0, false, at::kFloat)); }
+
+Tensor row_mean(const Tensor& x) { return x.mean(-1, true); }
+
+Tensor centered(const Tensor& x, NormKind kind) { return kind == NormKind::Layer ? x - row_mean(x) : x; }
+
+struct Normalized {
+  Tensor rows;
+  Tensor inverse_deviation;
+};
+
+Normalized normalize(const Tensor& x, const Norm& norm) {
+  const Tensor rows = centered(widen(x), norm.kind);
+  const Tensor inverse_deviation = (row_mean(rows.square()) + norm.eps).rsqrt();
+  return {rows * inverse_deviation, inverse_deviation};
+}
+
+void norm(const Tensor& x, const Norm& norm, const Tensor& out) {
+  const Tensor scaled = normalize(x, norm).rows * norm.weight;
+  out.copy_(norm.bias.defined() ? scaled + norm.bias : scaled);
+}
+
+void norm_backward(const Tensor& x, const Norm& norm, const Tensor& grad_out, const Tensor& grad_residual,
+                   const NormGradients& grads) {
+  const auto [rows, inverse_deviation] = normalize(x, norm);
+  const Tensor grad = widen(grad_out);
+  if (grads.weight.defined()) grads.weight.copy_((grad * rows).flatten(0, -2).sum(0));
+  if (grads.bias.defined()) grads.bias.copy_(grad.flatten(0, -2).sum(0));
+
+  const Tensor grad_rows = grad * norm.weight;
+  const Tensor grad_x =
+      (centered(grad_rows, norm.kind) - rows * row_mean(grad_rows * rows)) * inverse_deviation;
+  grads.input.copy_(grad_residual.defined() ? grad_x + grad_residual : grad_x);
+}
+
+Tensor activated(Activation activation, const Tensor& x) {
+  if (activation == Activation::Silu) return at::silu(x);
+  if (activation == Activation::Relu) return x.relu();
+  return at::gelu(x, activation == Activation::GeluTanh ? "tanh" : "none");
+}
+
+Tensor times_slope(const Tensor& grad, Activation activation, const Tensor& x) {
+  if (activation == Activation::Silu) return at::silu_backward(grad, x);
+  if (activation == Activation::Relu) return at::threshold_backward(grad, x, 0);
+  return at::gelu_backward(grad, x, activation == Activation::GeluTanh ? "tanh" : "none");
+}
+
+void activate(Activation activation, const Tensor& x, const Tensor& up, const Tensor& out) {
+  const Tensor gate = activated(activation, widen(x));
+  out.copy_(up.defined() ? gate * up : gate);
+}
+
+void activate_backward(Activation activation, const Tensor& x, const Tensor& up, const Tensor& grad_out,
+                       const Tensor& grad_x, const Tensor& grad_up) {
+  const Tensor input = widen(x);
+  const Tensor grad = widen(grad_out);
+  const Tensor grad_input = times_slope(up.defined() ? grad * up : grad, activation, input);
+  if (up.defined()) grad_up.copy_(grad * activated(activation, input));
+  grad_x.copy_(grad_input);
+}
+
+void rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, bool inverse, const Tensor& out) {
+  const std::vector<Tensor> half = widen(x).chunk(2, -1);
+  const Tensor c = cos.unsqueeze(1);
+  const Tensor s = (inverse ? -sin : sin).unsqueeze(1);
+  out.copy_(at::cat({half[0] * c - half[1] * s, half[1] * c + half[0] * s}, -1));
+}
+
+void dropout(const Tensor& x, const Dropout& dropout, const Tensor& residual, const Tensor& out) {
+  Tensor kept = widen(x);
+  if (dropout.probability > 0) kept = kept * dropout_factors(dropout, x.sizes(), x.device());
+  out.copy_(residual.defined() ? kept + residual : kept);
+}
+
+void cross_entropy(const Tensor& logits, const Tensor& targets, float grad_scale, const Tensor& losses,
+                   const Tensor& grad_logits) {
+  const Tensor ignored = (targets == kIgnoredTarget).unsqueeze(1);
+  const Tensor columns = targets.unsqueeze(1).masked_fill(ignored, 0);
+  const Tensor log_probabilities = logits.log_softmax(1);
+  losses.copy_(log_probabilities.gather(1, columns).neg_().masked_fill_(ignored, 0).squeeze(1));
+
+  const Tensor grad = log_probabilities.exp_();
+  grad.scatter_(1, columns, grad.gather(1, columns) - 1);
+  grad_logits.copy_(grad.mul_(grad_scale).masked_fill_(ignored, 0));
+}
+
+void gather_rows(const Tensor& table, const Tensor& rows, const Tensor& out) {
+  out.copy_(table.index_select(0, rows));
+}
+
+void add_rows(const Tensor& x, const Tensor& rows, const Tensor& table) {
+  if (table.numel() == 0) return;
+  const Tensor terms = widen(x).masked_fill((rows < 0).unsqueeze(1), 0);
+  // Each of these two is ordered on its device, and uses atomic additions on the other.
+  if (table.is_cpu()) {
+    table.index_add_(0, rows.clamp_min(0), terms);
+  } else {
+    table.index_put_(c10::List<std::optional<Tensor>>({rows.clamp_min(0)}), terms, /*accumulate=*/true);
+  }
+}
+
+// ATen has no arithmetic on uint32, so the words are held in int64.
+Tensor mix(Tensor x) {
+  constexpr int64_t kWord = 0xffffffff;
+  const auto fold = [](const Tensor& word, int shift) { return word ^ word.bitwise_right_shift(shift); };
+  x = (fold(x & kWord, 16) * int64_t{DropoutHash::kFirstFactor}) & kWord;
+  x = (fold(x, 15) * int64_t{DropoutHash::kSecondFactor}) & kWord;
+  return fold(x, 15);
+}
+
+}  // namespace
+
+Tensor dropout_factors(const Dropout& dropout, at::IntArrayRef shape, at::Device device) {
+  const DropoutHash mask(dropout.probability, dropout.key);
+  const auto words = at::TensorOptions(device).dtype(at::kLong);
+  Tensor hash = at::full({}, int64_t{mask.seed}, words);
+  for (const int64_t size : shape) {
+    const int64_t first = hash.dim() == 0 ? dropout.first_sample : 0;
+    hash = mix(hash.unsqueeze(-1) ^ mix(at::arange(size, words) + (first + mask.salt)));
+  }
+  return widen(hash.bitwise_right_shift(8) >= mask.threshold) * mask.gain;
+}
+
+}  // namespace fullbore::kernels::reference
+
+namespace fullbore::kernels {
+
+const Kernels& reference_kernels() {
+  static constexpr Kernels kTable{
+      .matmul = reference::matmul,
+      .add_row_sum = reference::add_row_sum,
+      .norm = reference::norm,
+      .norm_backward = reference::norm_backward,
+      .activate = reference::activate,
+      .activate_backward = reference::activate_backward,
+      .rotate = reference::rotate,
+      .dropout = reference::dropout,
+      .attend = reference::attend,
+      .attend_backward = reference::attend_backward,
+      .cross_entropy = reference::cross_entropy,
+      .gather_rows = reference::gather_rows,
+      .add_rows = reference::add_rows,
+  };
+  return kTable;
+}
+
+}  // namespace fullbore::kernels
