@@ -9,7 +9,8 @@
 //
 // A *stage* is a run of consecutive blocks on one rank. A *generator* lists each rank's compute actions.
 // *Passes* rewrite that program: lowering makes every block a stage of its own, and others add what happens
-// between the compute actions. The verifier, the simulator and the executor take a program at any of these levels.
+// between the compute actions. The verifier, the simulator and the executor take a program at any of these
+// levels.
 namespace fullbore::schedule {
 
 enum class Op : uint8_t {
@@ -19,7 +20,8 @@ enum class Op : uint8_t {
   Weight,    // W: the weight gradient, from the oldest entry of that queue.
   Backward,  // B: I and its own W at once, past whatever waits in the queue.
 
-  // Transfers between `stage` and `peer`. They are only posted: a rank waits when it computes on what arrives.
+  // Transfers between `stage` and `peer`. They are only posted: a rank waits when it computes on what
+  // arrives.
   SendForward,
   ReceiveForward,
   SendBackward,
@@ -58,6 +60,16 @@ struct Program {
 
   bool operator==(const Program&) const = default;
 };
+
+constexpr bool is_compute(Op op) { return op <= Op::Backward; }
+constexpr bool is_send(Op op) { return op == Op::SendForward || op == Op::SendBackward; }
+constexpr bool is_receive(Op op) { return op == Op::ReceiveForward || op == Op::ReceiveBackward; }
+constexpr bool is_transfer(Op op) { return is_send(op) || is_receive(op); }
+constexpr bool computes_input_gradient(Op op) { return op == Op::Input || op == Op::Backward; }
+constexpr bool computes_weight_gradient(Op op) { return op == Op::Weight || op == Op::Backward; }
+
+// A program with no actions yet, in which each stage feeds the next.
+Program empty_chain(std::vector<int> rank_of_stage, int ranks, int microbatches);
 
 // In the notation of PyTorch's schedule files: 2F0, 2SEND_F0, 2REDUCE_GRAD.
 std::string to_string(const Action& action);
