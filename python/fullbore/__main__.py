@@ -1,0 +1,5 @@
+import sys
+
+from fullbore.cli import main
+
+sys.exit(main())

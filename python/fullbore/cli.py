@@ -1,0 +1,100 @@
+"""The `fullbore` command: parses the line, and turns failures into one message and an exit code."""
+
+import argparse
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from fullbore import __version__, options, schedule_command, torchrun
+from fullbore.errors import RunError, UserError
+from fullbore.spelling import did_you_mean
+
+EXIT_FAILURE = 1
+EXIT_MISTAKE = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = parse(sys.argv[1:] if argv is None else argv)
+        args.run(args)
+        sys.stdout.flush()
+    except UserError as error:
+        return _fail(error, EXIT_MISTAKE)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
+        return 128 + signal.SIGPIPE
+    except (RunError, OSError) as error:
+        return _fail(error, EXIT_FAILURE)
+    except KeyboardInterrupt:
+        print("fullbore: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    return 0
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="fullbore", description="Trains language models through zero-bubble pipelines.")
+    parser.add_argument("--version", action="version", version=f"fullbore {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    train = commands.add_parser(
+        "train",
+        help="train or fine-tune a model",
+        usage="%(prog)s [RUN.toml] --model NAME|FOLDER --data FILE... --out FOLDER [flags]",
+        description="Trains a Hugging Face model. Starts pp x dp ranks, unless torchrun has done so.",
+    )
+    options.add_arguments(train)
+    train.set_defaults(run=_train)
+
+    schedule = commands.add_parser("schedule", help="show a pipeline schedule and what it costs")
+    schedule_command.add_arguments(schedule)
+    schedule.set_defaults(run=schedule_command.run)
+
+    command, *rest = argv or ["--help"]
+    if command in commands.choices:
+        _refuse_unknown_flags(commands.choices[command], rest)
+    elif command.startswith("-"):
+        _refuse_unknown_flags(parser, [command])
+    else:
+        known = ", ".join(commands.choices)
+        raise UserError(
+            f"unknown command {command}; there are {known}.{did_you_mean(command, commands.choices)}"
+        )
+    return parser.parse_args([command, *rest])
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation in a script would break when a flag is added.
+        super().__init__(allow_abbrev=False, **settings)
+        # argparse would take -1e-3 or -1,2 for a flag, and report a missing value.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def _refuse_unknown_flags(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
+    """Comes before parsing, where a misspelt flag would be reported as a missing one or a stray value."""
+    flags = [flag for action in parser._actions for flag in action.option_strings]
+    for word in words:
+        flag = word.partition("=")[0]
+        if re.fullmatch(r"--?[A-Za-z]\S*", flag) and flag not in flags:
+            hint = did_you_mean(flag, flags) or f" See `{parser.prog} --help`."
+            raise UserError(f"unknown flag {flag}.{hint}")
+
+
+def _train(args: argparse.Namespace) -> None:
+    given = options.gather(args)
+    from fullbore import train_command  # Its imports would slow down --help.
+
+    train_command.run(given)
+
+
+def _fail(error: Exception, code: int) -> int:
+    with torchrun.turn_to_report(may_be_a_consequence=code != EXIT_MISTAKE) as my_turn:
+        if my_turn:
+            print(f"fullbore: error: {error}", file=sys.stderr, flush=True)
+    return code

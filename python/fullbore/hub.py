@@ -1,0 +1,94 @@
+"""Finds a model or a tokenizer, given a folder or a name on the Hugging Face hub."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from fullbore.errors import RunError, UserError
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+GENERATION_CONFIG = "generation_config.json"
+# Not *.safetensors: some repositories hold the same weights again in another layout.
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def find_model(name: str) -> Path:
+    if _is_folder("--model", name):
+        if not Path(name, "config.json").is_file():
+            hint = (
+                f" Did you mean {Path(name, 'model')}?" if Path(name, "model/config.json").is_file() else ""
+            )
+            raise UserError(f"--model {name} has no config.json.{hint}")
+        return Path(name)
+    folder = _download("--model", name, "config.json", [GENERATION_CONFIG, *TOKENIZER_FILES, *_WEIGHTS])
+    # Left alone, this would be a folder with only config.json, and would start from random weights.
+    if not any(folder.glob("*.safetensors")):
+        raise UserError(
+            f"--model {name} has no safetensors weights on the hub or, when offline, in its cache. "
+            "Load the model with transformers, and save it to a folder with save_pretrained."
+        )
+    return folder
+
+
+def find_tokenizer(name: str) -> Path:
+    if _is_folder("--tokenizer", name):
+        return Path(name)
+    return _download("--tokenizer", name, "tokenizer.json", TOKENIZER_FILES)
+
+
+def read_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
+    """The contents of those of the files that exist."""
+    try:
+        return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _is_folder(flag: str, name: str) -> bool:
+    """False for what can only be a hub name."""
+    if os.path.isdir(name):
+        return True
+    if os.path.exists(name):
+        raise UserError(f"{flag} {name} is a file. Give its folder, {os.path.dirname(name) or '.'}.")
+    if not _HUB_NAME.fullmatch(name):
+        raise UserError(f"{flag} {name}: there is no such folder.")
+    return False
+
+
+def _download(flag: str, name: str, first: str, others: Iterable[str]) -> Path:
+    """One small file goes first, so that a wrong name fails early. Offline, both calls read the cache."""
+    from huggingface_hub import errors, hf_hub_download, snapshot_download  # Slow to import.
+
+    try:
+        hf_hub_download(name, first)
+    except errors.GatedRepoError:
+        raise UserError(
+            f"{flag} {name} is gated. Accept its terms on the hub, then run `hf auth login`."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UserError(
+            f"{flag} {name} is no folder, and the hub has no public model of that name."
+        ) from None
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError):
+        raise UserError(
+            f"{flag} {name} is no folder, and neither the hub nor its cache gave a {first} for it. "
+            "Check the name and the connection."
+        ) from None
+    except errors.EntryNotFoundError:
+        raise UserError(f"{flag} {name} has no {first} on the hub.") from None
+    try:
+        return Path(snapshot_download(name, allow_patterns=[first, *others], ignore_patterns="*/*"))
+    except Exception as error:  # Those of the HTTP client, which differs between releases, pass through.
+        raise RunError(f"cannot download {name}: {error}") from None

@@ -1,0 +1,172 @@
+"""The options of `fullbore train`. One table gives the flags, the TOML keys and the help.
+
+Options that are not given stay absent: the engine knows their defaults, which depend on model and device.
+"""
+
+import argparse
+import sys
+from typing import Any, NamedTuple
+
+from fullbore import text_files
+from fullbore.errors import UserError
+from fullbore.spelling import did_you_mean
+from fullbore.values import Choice, Files, Integer, Kind, Name, Number, Pair, Seconds, Switch
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+class Option(NamedTuple):
+    key: str
+    kind: Kind
+    help: str
+    default: str = ""
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.key.replace("_", "-")
+
+
+GROUPS = {
+    "input and output": [
+        Option("model", Name("NAME|FOLDER"), "a hub name, or a folder; config.json alone is untrained"),
+        Option("data", Files(), "text files, or .npy and headerless .bin files of tokens"),
+        Option("out", Name("FOLDER"), "where metrics.jsonl and model/ go"),
+        Option("overwrite", Switch(), "replace the run that the output folder holds"),
+        Option("tokenizer", Name("NAME|FOLDER|bytes"), "for text and for the export", "the model's"),
+        Option("token_bytes", Integer(), "width of a token in .bin files, 2 or 4", "from the vocabulary"),
+    ],
+    "batch": [
+        Option("steps", Integer(), "optimizer steps", "one pass over the data"),
+        Option("seq_len", Integer(), "tokens a sequence", "the model's, up to 256 on a CPU, 2048 on a GPU"),
+        Option("batch_size", Integer(), "sequences a step, over all ranks", "8, rounded up to suit --dp"),
+        Option("micro_batch_size", Integer(), "sequences a microbatch", "to suit the batch"),
+        Option("seed", Integer(least=0), "seed of data order, dropout and random weights", "0"),
+        Option("no_shuffle", Switch(), "take samples in the order of the files"),
+    ],
+    "AdamW": [
+        Option("lr", Number(), "peak learning rate", "5e-5, or 1e-3 from random weights"),
+        Option("lr_schedule", Choice("constant", "cosine", "linear", "wsd"), "after warm-up", "cosine"),
+        Option("warmup_steps", Integer(least=0), "steps of linear warm-up", "a twentieth of the steps"),
+        Option("betas", Pair(), "decay rates of the two moments", "0.9,0.95"),
+        Option("eps", Number(), "added to the denominator", "1e-8"),
+        Option("weight_decay", Number(), "on matrices and embeddings only", "0.1"),
+        Option("clip", Number(), "largest gradient norm; 0 is off", "1"),
+    ],
+    "precision": [
+        Option("dtype", Choice("fp32", "bf16", "fp16"), "of the arithmetic", "fp32 on a CPU, bf16 on a GPU"),
+        Option(
+            "master",
+            Choice("shared", "separate"),
+            "fp32 master weights; shared ones extend the bf16 weights",
+            "shared in bf16",
+        ),
+        Option("moments", Choice("fp32", "bf16", "8bit"), "storage of AdamW's moments", "fp32"),
+        Option("loss_scale", Number(), "initial loss scale, in fp16", "65536"),
+        Option("dropout", Number("P"), "dropout probability", "the model's"),
+    ],
+    "layout": [
+        Option("pp", Integer(), "pipeline ranks", "1"),
+        Option("dp", Integer(), "data-parallel replicas of the pipeline", "1"),
+        Option(
+            "schedule",
+            Name("KIND|FILE.csv"),
+            "a kind of `fullbore schedule`, or a file",
+            "zb-v in a pipeline, else 1f1b",
+        ),
+        Option("chunks", Integer(), "stages a rank", "the schedule's"),
+        Option(
+            "schedule_memory",
+            Number(),
+            "activation memory for zb-auto and zb-v, as a multiple of 1f1b's",
+            "1",
+        ),
+        Option(
+            "post_validation",
+            Choice("auto", "on", "off"),
+            "start a step before the last one's gradient norm is known",
+            "auto",
+        ),
+        Option("recompute", Switch(), "recompute activations in the backward pass"),
+    ],
+    "run": [
+        Option(
+            "device",
+            Name("cpu|cuda|cuda:N"),
+            "cuda is a GPU a rank; cuda:N puts all ranks on one",
+            "cuda if there is a GPU",
+        ),
+        Option("threads", Integer(), "threads a rank", "the allowed cores, divided among the ranks"),
+        Option(
+            "transport",
+            Choice("auto", "shm", "gloo", "nccl"),
+            "how ranks talk",
+            "auto: nccl between GPUs, shm on one host, else gloo",
+        ),
+        Option("timeout", Seconds(), "how long a rank waits for another", "600"),
+        Option("trace", Switch(), "write trace.json, for Perfetto"),
+    ],
+}
+OPTIONS = {option.key: option for group in GROUPS.values() for option in group}
+_REQUIRED = ("model", "data", "out")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_file", nargs="?", metavar="RUN.toml", help="any flag as a key; a flag wins")
+    for title, options in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for option in options:
+            text = f"{option.help} (default: {option.default})" if option.default else option.help
+            if isinstance(option.kind, Switch):
+                group.add_argument(option.flag, action="store_const", const=True, help=text)
+            elif isinstance(option.kind, Files):
+                group.add_argument(option.flag, action="extend", nargs="+", metavar="FILE", help=text)
+            else:
+                group.add_argument(option.flag, metavar=option.kind.metavar, help=text)
+
+
+def gather(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that were given, by key."""
+    given = read_toml(args.run_file) if args.run_file is not None else {}
+    for key, option in OPTIONS.items():
+        if (value := getattr(args, key)) is not None:
+            try:
+                given[key] = (
+                    option.kind.from_text(value) if isinstance(value, str) else option.kind.from_value(value)
+                )
+            except ValueError as error:
+                raise UserError(f"{option.flag} {error}") from None
+    for name in given.get("data", []):
+        if name.endswith(".toml"):
+            raise UserError(f"--data took {name} for training data. Name the run's file before the flags.")
+    if missing := [OPTIONS[key].flag for key in _REQUIRED if key not in given]:
+        raise UserError(f"train needs {' and '.join(missing)}, on the command line or in a TOML file.")
+    return given
+
+
+def read_toml(path: str) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for written, value in _parse_toml(path).items():
+        key = written.replace("-", "_")
+        if isinstance(value, dict):
+            raise UserError(
+                f"{path}: there are no tables such as [{written}]. Put every key at the top level."
+            )
+        if key not in OPTIONS:
+            raise UserError(f"{path}: unknown key {written}.{did_you_mean(key, OPTIONS)}")
+        if key in given:
+            raise UserError(f"{path}: {key} is set twice, with dashes and with underscores.")
+        try:
+            given[key] = OPTIONS[key].kind.from_value(value)
+        except ValueError as error:
+            raise UserError(f"{path}: {written} {error}") from None
+    return given
+
+
+def _parse_toml(path: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads("".join(text_files.read_blocks(path)))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None

@@ -1,0 +1,91 @@
+"""Shows a run as it goes: a live line on a terminal, and plain lines anywhere else."""
+
+import collections
+import math
+import sys
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from fullbore.job import Event
+
+_RECENT_STEPS = 20  # Speed and time left are averaged over these.
+_LINES_ON_A_TERMINAL = 10  # So many steps stay on the screen, to show the course of the loss.
+_LINES_IN_A_LOG = 1000
+
+
+class Display:
+    def __init__(self, *, quiet: bool = False) -> None:
+        # File names and model names are printed, and must not be read as markup.
+        self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._quiet = quiet
+        self._bar: Progress | None = None
+        self._steps = 0
+        self._recent: collections.deque[float] = collections.deque(maxlen=_RECENT_STEPS)
+
+    def say(self, text: str) -> None:
+        if self._bar is not None:
+            self._console.print(text)
+        elif not self._quiet:
+            print(text, flush=True)
+
+    def report(self, event: Event, data: Any) -> None:
+        if event == "started":
+            self._start(data)
+        elif event == "stepped":
+            self._step(data)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def _start(self, description: dict[str, Any]) -> None:
+        for warning in description["warnings"]:
+            print(f"fullbore: warning: {warning}", file=sys.stderr)
+        self.say(_summary(description))
+        self._steps = description["settings"]["steps"]
+        if sys.stdout.isatty() and self._console.is_interactive:
+            columns = MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)
+            # It is redrawn after each step, so that no thread of ours competes with the ranks.
+            self._bar = Progress(*columns, console=self._console, auto_refresh=False, transient=True)
+            self._bar.add_task("", total=self._steps)
+            self._bar.start()
+            self._console.show_cursor()  # A killed process could not bring it back.
+
+    def _step(self, metrics: dict[str, Any]) -> None:
+        step = metrics["step"]
+        if step == 2:
+            self._recent.clear()  # The first step pays for allocations.
+        self._recent.append(metrics["seconds"])
+        status = _status(metrics, sum(self._recent) / len(self._recent), self._steps - step)
+        lines = _LINES_IN_A_LOG if self._bar is None else _LINES_ON_A_TERMINAL
+        if step in (1, self._steps) or step % math.ceil(self._steps / lines) == 0:
+            self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {status}")
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=step, description=status, refresh=True)
+
+
+def _summary(description: dict[str, Any]) -> str:
+    settings = description["settings"]
+    ranks = settings["pp"] * settings["dp"]
+    layout = (
+        f"pp {settings['pp']} x dp {settings['dp']} over {description['transport']}, {settings['schedule']}"
+    )
+    passes = settings["steps"] * settings["batch_size"] / description["samples"]
+    return (
+        f"Model   {description['parameters']:,} parameters in {settings['dtype']}\n"
+        f"Data    {description['tokens']:,} tokens; {settings['steps']:,} steps of "
+        f"{settings['batch_size']} x {settings['seq_len']} make {passes:.3g} passes\n"
+        f"Layout  {layout if ranks > 1 else 'one rank'}; {settings['device'].partition(':')[0]}, "
+        f"threads a rank: {settings['threads']}"
+    )
+
+
+def _status(metrics: dict[str, Any], seconds_a_step: float, steps_left: int) -> str:
+    loss = "skipped" if metrics["skipped"] or metrics["loss"] is None else f"loss {metrics['loss']:.4f}"
+    speed = metrics["tokens"] / max(seconds_a_step, 1e-9)
+    left = timedelta(seconds=round(seconds_a_step * steps_left))
+    return f"{loss}  {speed:,.0f} tokens/s  {left} left  {max(metrics['peak_memory_bytes']) / 2**30:.2f} GiB"

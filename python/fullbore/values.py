@@ -1,0 +1,166 @@
+"""The kinds of value that an option takes, from the command line and from TOML.
+
+A kind raises ValueError with the rest of a sentence that starts with the option's name.
+"""
+
+import contextlib
+import json
+import math
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from fullbore.spelling import did_you_mean
+
+
+class Kind:
+    metavar = ""
+    expected = ""
+
+    def parse(self, text: str) -> Any:
+        """The value that TOML would give for this command-line text."""
+        return text
+
+    def accepts(self, value: Any) -> bool:
+        raise NotImplementedError
+
+    def normalize(self, value: Any) -> Any:
+        return value
+
+    def hint(self, value: Any) -> str:
+        """Where only quotes or notation are wrong (steps = "100", steps = 1e3), the value that was meant."""
+        try:
+            meant = self.parse(str(value).removesuffix(".0"))
+        except ValueError:
+            return ""
+        return f" Did you mean {_show(meant)}?" if self.accepts(meant) else ""
+
+    def from_text(self, text: str) -> Any:
+        try:
+            value = self.parse(text)
+        except ValueError:
+            value = text
+        return self.from_value(value)
+
+    def from_value(self, value: Any) -> Any:
+        if not self.accepts(value):
+            raise ValueError(f"must be {self.expected}, not {_show(value)}.{self.hint(value)}")
+        return self.normalize(value)
+
+
+@dataclass
+class Integer(Kind):
+    least: int = 1
+    metavar = "N"
+
+    def __post_init__(self) -> None:
+        self.expected = f"a whole number from {self.least} up"
+
+    def parse(self, text: str) -> int:
+        return int(text)
+
+    def accepts(self, value: Any) -> bool:
+        return type(value) is int and value >= self.least
+
+    def normalize(self, value: Any) -> Any:
+        if value >= 2**63:
+            raise ValueError(f"is too large: {value}.")
+        return value
+
+
+@dataclass
+class Number(Kind):
+    metavar: str = "X"
+    expected = "a number"
+
+    def parse(self, text: str) -> float:
+        return float(text)
+
+    def accepts(self, value: Any) -> bool:
+        return abs(value) < 2**63 if type(value) is int else type(value) is float and math.isfinite(value)
+
+
+class Seconds(Kind):
+    metavar = "SECONDS"
+    expected = "a number of seconds above 0, up to a million"
+
+    def parse(self, text: str) -> float:
+        return float(text)
+
+    def accepts(self, value: Any) -> bool:
+        return type(value) in (int, float) and 0 < value <= 1e6
+
+
+class Pair(Kind):
+    metavar = "X,Y"
+    expected = "two numbers, such as 0.9,0.95"
+
+    def parse(self, text: str) -> list[float]:
+        return [float(part) for part in text.split(",")]
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, list) and len(value) == 2 and all(map(Number().accepts, value))
+
+    def from_value(self, value: Any) -> Any:
+        if isinstance(value, str):  # TOML may spell it as the flag does.
+            with contextlib.suppress(ValueError):
+                value = self.parse(value)
+        return super().from_value(value)
+
+
+class Choice(Kind):
+    def __init__(self, *choices: str) -> None:
+        self.choices = choices
+        self.metavar = "|".join(choices)
+        self.expected = f"{', '.join(choices[:-1])} or {choices[-1]}"
+
+    def accepts(self, value: Any) -> bool:
+        return value in self.choices
+
+    def hint(self, value: Any) -> str:
+        return did_you_mean(str(value), self.choices)
+
+
+@dataclass
+class Name(Kind):
+    """A name or a path. No shell expands ~ in a TOML file or after --flag=."""
+
+    metavar: str
+    expected = "a name in printable characters"
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, str) and re.fullmatch("[^\\x00-\\x1f\\ud800-\\udfff]+", value) is not None
+
+    def normalize(self, value: Any) -> Any:
+        return os.path.expanduser(value)
+
+
+class Files(Kind):
+    metavar = "FILE"
+    expected = "a file or a list of files"
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, list) and value != [] and all(map(Name("").accepts, value))
+
+    def normalize(self, value: Any) -> Any:
+        return [os.path.expanduser(name) for name in value]
+
+    def from_value(self, value: Any) -> Any:
+        return super().from_value([value] if isinstance(value, str) else value)
+
+
+class Switch(Kind):
+    expected = "true or false"
+
+    def parse(self, text: str) -> Any:
+        return {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}.get(
+            text.lower()
+        )
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, bool)
+
+
+def _show(value: Any) -> str:
+    return json.dumps(value, default=str, ensure_ascii=False)
