@@ -1,0 +1,91 @@
+# Each target sets up what it needs. docs/development.md describes them.
+
+PYTHON ?= python3
+BIN := .venv/bin
+# cmake and ninja are in the virtual environment where the system lacks them.
+WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
+LIBRARIES := libhwy-dev nlohmann-json3-dev libgtest-dev libgmock-dev libbenchmark-dev
+INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings wheel.cmake=false \
+	--config-settings editable.mode=inplace --editable
+CPP_FILES = $(shell find src tests benchmarks examples python/bindings -name '*.cpp' -o -name '*.h')
+
+.PHONY: build demo test lint format bench sanitize check-install gpu-deps gpu-check clean
+.NOTPARALLEL:
+MAKEFLAGS += --no-print-directory
+
+build: build/dev/build.ninja
+	@$(WITH_TOOLS) cmake --build --preset dev --target _native _schedule
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+test: build/dev/build.ninja
+	$(WITH_TOOLS) cmake --build --preset dev
+	$(WITH_TOOLS) ctest --preset dev
+	$(BIN)/pytest
+
+lint: .venv/.linters build/dev/build.ninja
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/python tools/check_includes.py
+	$(BIN)/mypy
+	$(WITH_TOOLS) cmake --preset dev --log-level=warning > /dev/null
+	$(WITH_TOOLS) python tools/tidy.py build/dev
+
+format: .venv/.linters
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+	@echo clang-format; $(BIN)/clang-format -i $(CPP_FILES)
+
+bench: build
+	$(BIN)/python benchmarks/train_speed.py $(BENCH)
+
+SANITIZERS ?= asan tsan
+sanitize: build/dev/build.ninja
+	export $(WITH_TOOLS); for preset in $(SANITIZERS); do \
+		cmake --preset $$preset && cmake --build --preset $$preset && ctest --preset $$preset || exit; done
+
+check-install: build/dev/build.ninja
+	$(WITH_TOOLS) python tools/check_install.py
+
+clean:
+	rm -rf build dist python/fullbore/*.so python/fullbore/_build.py
+
+# Set-up
+
+.venv/.installed: pyproject.toml
+	tools/create_venv.sh $(PYTHON) .venv
+	@echo "Installing torch and the other Python packages into .venv"
+	$(INSTALL) '.[test]'
+	@touch $@
+
+.venv/.linters: .venv/.installed
+	$(INSTALL) '.[lint]'
+	@touch $@
+
+build/dev/build.ninja: CMakePresets.json | .venv/.installed
+	@tools/system_packages.sh $(LIBRARIES) ccache || echo "CMake will fetch the libraries that it cannot find."
+	$(WITH_TOOLS) cmake --preset dev
+	@touch $@
+
+# A machine with a GPU, its own Python and torch, and no network
+
+DEVICE ?= cuda
+GPU_PYTHON_PACKAGES ?=
+ON_DEVICE := FULLBORE_TEST_DEVICE=$(DEVICE) PYTHONPATH="$(CURDIR)/python:$(CURDIR)/.deps/python" PYTHONUNBUFFERED=1
+
+gpu-deps:
+	tools/system_packages.sh $(LIBRARIES)
+	rm -rf .deps
+	tools/gather_gpu_deps.sh .deps
+	$(if $(GPU_PYTHON_PACKAGES),$(PYTHON) -m pip install --no-deps --no-compile --target .deps/python $(GPU_PYTHON_PACKAGES))
+	@du -sh .deps
+
+gpu-check:
+	cmake --preset gpu -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+	cmake --build --preset gpu
+	$(ON_DEVICE) ctest --preset gpu --parallel 4
+	$(ON_DEVICE) $(PYTHON) -m pytest $$($(PYTHON) -c 'import xdist; print("--numprocesses=auto --maxprocesses=6")' 2> /dev/null)
+	$(ON_DEVICE) $(PYTHON) benchmarks/train_speed.py --device $(DEVICE) --rounds 1 \
+		--only fullbore-1,fullbore-1-bf16,torch-eager,torch-eager-bf16 $(BENCH)
