@@ -1,0 +1,34 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <utility>
+
+#include "fullbore/base/random.h"
+
+namespace fullbore {
+
+// Where a shuffle of 0 .. size - 1 sends `index`, in constant memory. A Feistel network permutes the numbers
+// of some even count of bits; applying it again until the result is below `size` (cycle walking) permutes
+// those alone.
+constexpr int64_t permute(int64_t index, int64_t size, RandomKey key) {
+  constexpr uint64_t kRounds = 8;
+  constexpr int kMinHalfBits = 4;  // Narrower networks favour some orders.
+  const auto limit = static_cast<uint64_t>(size);
+  const int half_bits = std::max(kMinHalfBits, (static_cast<int>(std::bit_width(limit - 1)) + 1) / 2);
+  const uint64_t mask = (uint64_t{1} << half_bits) - 1;
+  auto value = static_cast<uint64_t>(index);
+  do {
+    uint64_t left = value >> half_bits;
+    uint64_t right = value & mask;
+    for (uint64_t round = 0; round < kRounds; ++round) {
+      left ^= key.with(round).with(right).bits() & mask;
+      std::swap(left, right);
+    }
+    value = left << half_bits | right;
+  } while (value >= limit);
+  return static_cast<int64_t>(value);
+}
+
+}  // namespace fullbore
