@@ -10,9 +10,9 @@
 #include "fullbore/memory/pool.h"
 #include "fullbore/memory/stream.h"
 
-// A *channel* carries messages one way between two ranks, in order and without tags. It has a group of its own,
-// in which the sender is rank 0, and a stream at each end, so a send that waits for its receive holds up only the
-// later messages of the same channel.
+// A *channel* carries messages one way between two ranks, in order and without tags. It has a group of its
+// own, in which the sender is rank 0, and a stream at each end, so a send that waits for its receive holds up
+// only the later messages of the same channel.
 namespace fullbore {
 
 // Any number of tensors, undefined ones too. Their shapes, types and requires_grad flags travel with them.
@@ -36,18 +36,23 @@ class Delivery {
 class Sender {
  public:
   Sender(Group group, at::Device device, std::chrono::microseconds max_delay = {});
+  // Aborts the channel if a message is still on its way.
+  ~Sender();
 
   // Returns at once. The tensors are held, and must not be written, until the event.
   Event post(Message message);
 
  private:
   Group group_;
+  Event last_;
   Stream stream_;
 };
 
 class Receiver {
  public:
   Receiver(Group group, Pool pool, std::chrono::microseconds max_delay = {});
+  // Aborts the channel if a message is still awaited.
+  ~Receiver();
 
   // Returns at once, with the channel's next message.
   Delivery post();
@@ -55,6 +60,7 @@ class Receiver {
  private:
   Group group_;
   Pool pool_;
+  Event last_;
   Stream stream_;
 };
 

@@ -9,10 +9,10 @@
 
 namespace fullbore {
 
-// Some ranks that talk to each other, over any c10d back end. Calls block (on a GPU: are queued on the calling
-// thread's stream), match in order, and come from one thread at a time; run them on a Stream to overlap them.
-// Tensors are contiguous, and may be on any device: those that the back end cannot reach are copied.
-// A failure of the transport is a RunError.
+// Some ranks that talk to each other, over any c10d back end. Calls block (on a GPU: are queued on the
+// calling thread's stream), match in order, and come from one thread at a time; run them on a Stream to
+// overlap them. Tensors are contiguous, and may be on any device: those that the back end cannot reach are
+// copied. A failure of the transport is a RunError.
 class Group {
  public:
   struct Connection;  // See backend.h.
@@ -44,8 +44,9 @@ class Group {
 struct World {
   int rank = 0;
   int size = 1;
-  // Called by every rank in `ranks` (two or more, whose order gives their ranks in the group), with a name that
-  // no other group of the job has. It may block until all have called, so ranks connect in one common order.
+  // Called by every rank in `ranks` (two or more, whose order gives their ranks in the group), with a name
+  // that no other group of the job has. It may block until all have called, so ranks connect in one common
+  // order.
   std::function<Group(const std::string& name, const std::vector<int>& ranks)> connect;
 };
 

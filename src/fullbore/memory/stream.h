@@ -11,8 +11,9 @@ namespace fullbore {
 // The end of a task on a stream. A default event has already happened.
 class Event {
  public:
-  // Orders what the caller does next after the task, and throws what the task threw. On a CPU this waits for the
-  // task; on a GPU it waits until the task's work is queued, and makes the caller's device stream wait for that.
+  // Orders what the caller does next after the task, and throws what the task threw. On a CPU this waits for
+  // the task; on a GPU it waits until the task's work is queued, and makes the caller's device stream wait
+  // for that.
   void wait() const;
 
   // Whether wait() would return at once.
@@ -26,7 +27,8 @@ class Event {
 };
 
 // Runs tasks in order, beside the thread that computes. It is a worker thread on every device, because a task
-// may have to wait on the host, as for a shape. On a GPU that thread queues its work on a device stream of its own.
+// may have to wait on the host, as for a shape. On a GPU that thread queues its work on a device stream of
+// its own.
 class Stream {
  public:
   // Each task is held back by a random time up to `max_delay`, so that a missing wait shows in a test.
@@ -34,8 +36,9 @@ class Stream {
   // Waits for the running task and drops the others, whose events then throw.
   ~Stream();
 
-  // The task runs after all that the caller has done so far. What it captures is released before its event happens.
-  // Once a task has thrown, the later ones do not run and their events throw the same.
+  // The task runs after all that the caller has done so far. What it captures is released before its event
+  // happens. Once a task has thrown, the later ones do not run and their events throw the same. Tasks record
+  // no gradients.
   Event enqueue(std::function<void()> task);
 
  private:
