@@ -5,12 +5,13 @@
 #include <cstdint>
 
 #include "fullbore/base/random.h"
+#include "fullbore/kernels/activation.h"
 
 // The arithmetic of the layers. A back end is a table of these functions.
 //
-// Callers allocate the outputs. Tensors are contiguous unless a kernel says otherwise, and an undefined tensor
-// means "none". Activations and weights share one of fp32, bf16 and fp16; arithmetic is in fp32 and a result is
-// rounded once. No result depends on the number of threads.
+// Callers allocate the outputs. Tensors are contiguous unless a kernel says otherwise, and an undefined
+// tensor means "none". Activations and weights share one of fp32, bf16 and fp16; arithmetic is in fp32 and a
+// result is rounded once. No result depends on the number of threads.
 namespace fullbore::kernels {
 
 using at::Tensor;
@@ -35,12 +36,11 @@ struct NormGradients {
   Tensor bias;    // The same.
 };
 
-enum class Activation : uint8_t { Silu, Gelu, GeluTanh, Relu };
-
-// Whether an element is dropped depends on the key, its sample and its place in that sample, and on nothing else.
+// Whether an element is dropped depends on the key, its sample and its place in that sample, and on nothing
+// else.
 struct Dropout {
   float probability = 0;
-  RandomKey key;
+  RandomKey key{0};
   int64_t first_sample = 0;  // The number, in the step's batch, of the tensor's first sample.
 };
 
@@ -71,8 +71,8 @@ struct Kernels {
   // Normalizes the rows of x[rows, H]. The backward works out their statistics again, and adds grad_residual
   // (or none) to the input's gradient.
   void (*norm)(const Tensor& x, const Norm& norm, const Tensor& out);
-  void (*norm_backward)(const Tensor& x, const Norm& norm, const Tensor& grad_out, const Tensor& grad_residual,
-                        const NormGradients& grads);
+  void (*norm_backward)(const Tensor& x, const Norm& norm, const Tensor& grad_out,
+                        const Tensor& grad_residual, const NormGradients& grads);
 
   // out = activation(x) * up, or activation(x) where there is no `up`.
   void (*activate)(Activation activation, const Tensor& x, const Tensor& up, const Tensor& out);
@@ -92,8 +92,8 @@ struct Kernels {
   void (*attend_backward)(const QueryKeyValue& in, const Attention& attention, const Tensor& out,
                           const Tensor& log_sum_exp, const Tensor& grad_out, const QueryKeyValue& grads);
 
-  // From logits[T, V] in fp32 and targets[T] in int64: losses[T] in fp32, and grad_logits[T, V], the gradient of
-  // grad_scale * sum(losses). That may be the logits themselves, or 16-bit.
+  // From logits[T, V] in fp32 and targets[T] in int64: losses[T] in fp32, and grad_logits[T, V], the gradient
+  // of grad_scale * sum(losses). That may be the logits themselves, or 16-bit.
   void (*cross_entropy)(const Tensor& logits, const Tensor& targets, float grad_scale, const Tensor& losses,
                         const Tensor& grad_logits);
 

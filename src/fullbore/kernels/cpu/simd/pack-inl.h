@@ -1,0 +1,152 @@
+// Copies the operands of a product into the order in which tiles read them, and widens them on the way.
+#if defined(FULLBORE_SIMD_PACK_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FULLBORE_SIMD_PACK_INL_H
+#undef FULLBORE_SIMD_PACK_INL_H
+#else
+#define FULLBORE_SIMD_PACK_INL_H
+#endif
+
+#include "fullbore/base/arithmetic.h"
+#include "fullbore/kernels/cpu/simd/jobs.h"
+#include "fullbore/kernels/cpu/simd/tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace fullbore::kernels::cpu::HWY_NAMESPACE {
+
+// A vector, or as much of one as is left.
+template <class T>
+HWY_INLINE Floats load_up_to(const T* from, int64_t left) {
+  return HWY_LIKELY(left >= kLanes) ? load(from) : load(from, std::max<int64_t>(left, 0));
+}
+
+// Copies the first rows and columns of a row-major matrix, in whole vectors. Past its last column come zeros.
+inline void widen_rows(const Matrix& matrix, int64_t rows, int64_t columns, Rows to) {
+  with_type(matrix.data.type, [&, matrix]<class T>(T) HWY_ATTR {
+    for (int64_t row = 0; row < rows; ++row) {
+      const T* from = matrix.data.as<T>() + row * matrix.row_stride;
+      for (int64_t i = 0; i < columns; i += kLanes)
+        store(load_up_to(from + i, matrix.columns - i), to[row] + i);
+    }
+  });
+}
+
+// The way back: rounds the first rows, times `factor`, into a row-major matrix.
+inline void narrow_rows(Rows from, int64_t rows, float factor, const Matrix& matrix) {
+  with_type(matrix.data.type, [&]<class T>(T) HWY_ATTR {
+    for (int64_t row = 0; row < rows; ++row) {
+      T* to = matrix.data.as<T>() + row * matrix.row_stride;
+      for_each_vector(matrix.columns, [&](int64_t i, auto lanes) HWY_ATTR {
+        store(load(from[row] + i) * splat(factor), to + i, lanes);
+      });
+    }
+  });
+}
+
+#if HWY_TARGET == HWY_SCALAR
+
+inline constexpr int64_t kColumnsAtOnce = 1;
+
+template <class Column>
+HWY_INLINE void store_columns(const Column& column, Rows to) {
+  store(column(0), to.data);
+}
+
+#else
+
+inline constexpr int64_t kColumnsAtOnce = 4;
+
+// Stores each four lanes four rows below the last.
+template <class D>
+HWY_INLINE void store_quads(D d, hn::Vec<D> x, Rows to) {
+  if constexpr (hn::MaxLanes(D{}) == 4) {
+    hn::StoreU(x, d, to.data);
+  } else {
+    const hn::Half<D> half;
+    store_quads(half, hn::LowerHalf(half, x), to);
+    store_quads(half, hn::UpperHalf(half, x), to.from(hn::MaxLanes(half), 0));
+  }
+}
+
+// Stores the vectors column(0..3) as four columns. Shuffles are cheap within four lanes, so the stores do the
+// rest.
+template <class Column>
+HWY_INLINE void store_columns(const Column& column, Rows to) {
+  const Floats a = column(0), b = column(1), c = column(2), d = column(3);
+  const Floats ac_low = hn::InterleaveLower(kF32, a, c), ac_high = hn::InterleaveUpper(kF32, a, c);
+  const Floats bd_low = hn::InterleaveLower(kF32, b, d), bd_high = hn::InterleaveUpper(kF32, b, d);
+  store_quads(kF32, hn::InterleaveLower(kF32, ac_low, bd_low), to);
+  store_quads(kF32, hn::InterleaveUpper(kF32, ac_low, bd_low), to.from(1, 0));
+  store_quads(kF32, hn::InterleaveLower(kF32, ac_high, bd_high), to.from(2, 0));
+  store_quads(kF32, hn::InterleaveUpper(kF32, ac_high, bd_high), to.from(3, 0));
+}
+
+#endif
+
+// Panels that lie one after another, each [depth, kWidth].
+template <int64_t kWidth>
+struct Panels {
+  // Room for the whole vectors that packing writes, and a line that keeps the panels in different cache sets.
+  static constexpr int64_t spacing_for(int64_t depth) {
+    return round_up(round_up(depth, kLanes) * kWidth, kLineFloats) + kLineFloats;
+  }
+  static constexpr int64_t size_for(int64_t depth, int64_t columns) {
+    return spacing_for(depth) * ceil_div(columns, kWidth);
+  }
+
+  Panels(float* data, int64_t depth) : data(data), depth(depth), spacing(spacing_for(depth)) {}
+
+  // The panel that starts at this column.
+  Rows at(int64_t column) const { return {data + column / kWidth * spacing, kWidth}; }
+
+  float* data;
+  int64_t depth;
+  int64_t spacing;
+};
+
+// Fills the panels from the first columns of a row-major matrix. Where a panel is narrower than whole
+// vectors, each of its rows overwrites the excess of the row before.
+template <int64_t kWidth>
+void pack_by_rows(const Matrix& matrix, int64_t columns, Panels<kWidth> panels) {
+  with_type(matrix.data.type, [&, matrix]<class T>(T) HWY_ATTR {
+    for (int64_t row = 0; row < panels.depth; ++row) {
+      const T* from = matrix.data.as<T>() + row * matrix.row_stride;
+      float* to = panels.at(0)[row];
+      for (int64_t column = 0; column < columns; column += kWidth, to += panels.spacing) {
+        for (int64_t i = 0; i < kWidth; i += kLanes) {
+          store(load_up_to(from + column + i, matrix.columns - column - i), to + i);
+        }
+      }
+    }
+  });
+}
+
+// The same from a column-major matrix.
+inline void pack_by_columns(const Matrix& matrix, int64_t columns, Panels<kPanelColumns> panels) {
+  with_type(matrix.data.type, [&, matrix]<class T>(T) HWY_ATTR {
+    for (int64_t column = 0; column < round_up(columns, kPanelColumns); column += kColumnsAtOnce) {
+      const T* from = matrix.data.as<T>() + column * matrix.column_stride;
+      const Rows to = panels.at(column).from(0, column % kPanelColumns);
+      int64_t row = 0;
+      const auto whole = [&](int64_t i) HWY_ATTR { return load(from + i * matrix.column_stride + row); };
+      const auto at_edge = [&](int64_t i) HWY_ATTR {
+        return load_up_to(from + i * matrix.column_stride + row,
+                          column + i < columns ? panels.depth - row : 0);
+      };
+      if (column + kColumnsAtOnce <= columns) {
+        for (; row + kLanes <= panels.depth; row += kLanes) store_columns(whole, to.from(row, 0));
+      }
+      for (; row < panels.depth; row += kLanes) store_columns(at_edge, to.from(row, 0));
+    }
+  });
+}
+
+// Past the matrix's last column come zeros.
+inline void pack_panels(const Matrix& matrix, int64_t columns, Panels<kPanelColumns> panels) {
+  if (matrix.column_stride == 1) return pack_by_rows(matrix, columns, panels);
+  pack_by_columns(matrix, columns, panels);
+}
+
+}  // namespace fullbore::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

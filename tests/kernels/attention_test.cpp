@@ -1,0 +1,143 @@
+#include <cmath>
+
+#include "fullbore/base/text.h"
+#include "kernels/oracle.h"
+
+namespace fullbore::kernels {
+namespace {
+
+struct Shape {
+  int64_t samples, length, heads, kv_heads, head_size;
+};
+
+QueryKeyValue inputs(const Shape& shape, at::ScalarType type) {
+  const auto heads = [&](int64_t count) {
+    return normal({shape.samples, shape.length, count, shape.head_size}, type);
+  };
+  return {heads(shape.heads), heads(shape.kv_heads), heads(shape.kv_heads)};
+}
+
+Tensors forward(const Kernels& kernels, const QueryKeyValue& in, const Attention& attention) {
+  Tensors results{blank_like(in.query), blank({in.query.size(0), in.query.size(2), in.query.size(1)})};
+  kernels.attend(in, attention, results[0], results[1]);
+  return results;
+}
+
+// What dropout multiplies the probabilities by, as [B, heads, S, S], read off the output: where all scores
+// are equal and the values are one-hot, a query's output is its row of probabilities.
+Tensor revealed_factors(const Kernels& kernels, const Shape& shape, const Dropout& dropout) {
+  const int64_t length = shape.length;
+  const Tensor zeros = blank({shape.samples, length, shape.heads, length}).zero_();
+  const Tensor one_hot = zeros + at::eye(length, zeros.options()).unsqueeze(1);
+  const Tensor out = forward(kernels, {zeros, zeros, one_hot}, {.scale = 1, .dropout = dropout})[0];
+  return (out.transpose(1, 2) != 0).to(at::kCPU, at::kDouble) / (1 - dropout.probability);
+}
+
+// The output and log_sum_exp, from float64 leaves.
+Tensors textbook(const QueryKeyValue& in, const Attention& attention, const Shape& shape) {
+  const auto per_head = [&](const Tensor& x) { return x.repeat_interleave(shape.heads / x.size(2), 2); };
+  Tensor visible = at::ones({shape.length, shape.length}, at::kBool).tril();
+  if (attention.window > 0) visible = visible.triu(1 - attention.window);
+  const Tensor scores = (at::einsum("bqhd,bkhd->bhqk", {in.query, per_head(in.key)}) * attention.scale)
+                            .where(visible, -INFINITY);
+  Tensor weights = scores.softmax(-1);
+  if (attention.dropout.probability > 0) {
+    weights = weights * revealed_factors(reference_kernels(), shape, attention.dropout);
+  }
+  return {at::einsum("bhqk,bkhd->bqhd", {weights, per_head(in.value)}), scores.logsumexp(-1)};
+}
+
+void verify_attention(const Shape& shape, at::ScalarType type, const Attention& attention) {
+  SCOPED_TRACE(
+      cat(type, ", length ", shape.length, ", head size ", shape.head_size, ", window ", attention.window));
+  const QueryKeyValue in = inputs(shape, type);
+  const Tensor grad_out = normal(in.query.sizes(), type);
+  const QueryKeyValue leaves{exact(in.query), exact(in.key), exact(in.value)};
+  const Tensors expected = textbook(leaves, attention, shape);
+  expected[0].backward(exact(grad_out));
+
+  // The backward reads the rounded output, and a GPU's flash attention rounds the probabilities too.
+  const double rounded = type == at::kFloat ? 1e-5 : (type == at::kHalf ? 2e-3 : 1.5e-2);
+  verify([&](const Kernels& kernels) { return forward(kernels, in, attention); }, expected,
+         testing::device().is_cpu() ? 1e-5 : rounded);
+  verify(
+      [&](const Kernels& kernels) {
+        const Tensors saved = forward(kernels, in, attention);
+        const QueryKeyValue grads{blank_like(in.query), blank_like(in.key), blank_like(in.value)};
+        kernels.attend_backward(in, attention, saved[0], saved[1], grad_out, grads);
+        return Tensors{at::cat({grads.query, grads.key, grads.value}, 2)};
+      },
+      {at::cat({leaves.query.grad(), leaves.key.grad(), leaves.value.grad()}, 2)}, rounded);
+}
+
+TEST(Attention, HandlesEveryTypeAndAwkwardShapes) {
+  for (const auto type : kTypes) {
+    for (const Shape shape : {Shape{1, 1, 1, 1, 1}, {2, 7, 6, 2, 5}, {1, 101, 4, 2, 64}, {1, 65, 2, 2, 82}}) {
+      verify_attention(shape, type, {.scale = 0.2F});
+    }
+  }
+}
+
+// With one KV head, three threads must cut it into parts, and form the gradients apart.
+TEST(Attention, SharesOneHeadAmongThreads) {
+  verify_attention({1, 300, 2, 1, 8}, at::kFloat, {.scale = 0.5F, .dropout = {.probability = 0.2F}});
+  verify_attention({1, 395, 1, 1, 8}, at::kFloat, {.scale = 0.5F, .window = 50});
+}
+
+TEST(Attention, KeepsToItsWindow) {
+  for (const int64_t window : {1, 2, 7, 64, 97, 202, 203, 1000}) {
+    verify_attention({1, 203, 2, 1, 12}, at::kFloat, {.scale = 0.3F, .window = window});
+  }
+}
+
+TEST(Attention, DropsTheSameProbabilitiesOnTheWayBack) {
+  const Dropout dropout{.probability = 0.3F, .key = RandomKey(5), .first_sample = 3};
+  verify_attention({2, 110, 4, 2, 16}, at::kFloat, {.scale = 0.25F, .dropout = dropout});
+  verify_attention({2, 110, 2, 1, 16}, at::kBFloat16, {.scale = 0.25F, .window = 20, .dropout = dropout});
+}
+
+TEST(Attention, SurvivesScoresThatOverflowAnExponential) {
+  const Shape shape{1, 130, 1, 1, 16};
+  const QueryKeyValue in = inputs(shape, at::kFloat);
+  const Attention attention{.scale = 16};
+  verify([&](const Kernels& kernels) { return forward(kernels, in, attention); },
+         textbook({exact(in.query), exact(in.key), exact(in.value)}, attention, shape), 1e-4);
+}
+
+TEST(Attention, MaskDependsOnSampleAndHeadButNotOnTheBatch) {
+  const Dropout dropout{.probability = 0.5F, .key = RandomKey(1), .first_sample = 4};
+  const Tensor both = revealed_factors(reference_kernels(), {2, 100, 2, 2, 0}, dropout);
+  const Tensor visible = at::ones({100, 100}, at::kBool).tril();
+  const auto share = [&](const Tensor& x) {
+    return x.masked_select(visible).to(at::kDouble).mean().item<double>();
+  };
+  EXPECT_NEAR(share(both == 0), 0.5, 0.02);
+  EXPECT_NEAR(share(both[0] == both[1]), 0.5, 0.02);
+  EXPECT_NEAR(share(both.select(1, 0) == both.select(1, 1)), 0.5, 0.02);
+
+  const Dropout second{.probability = 0.5F, .key = RandomKey(1), .first_sample = 5};
+  for_each_target([&] {
+    EXPECT_TRUE(
+        revealed_factors(tuned_kernels(testing::device()), {1, 100, 2, 2, 0}, second)[0].equal(both[1]));
+  });
+}
+
+TEST(Attention, PassesOnAnOverflow) {
+  const QueryKeyValue in = inputs({1, 20, 1, 1, 8}, at::kHalf);
+  const Tensor grad_out = normal(in.query.sizes(), at::kHalf);
+  grad_out[0][11][0][3] = INFINITY;
+  for_each_target([&] {
+    const Kernels& kernels = tuned_kernels(testing::device());
+    const Tensors saved = forward(kernels, in, {.scale = 1});
+    const QueryKeyValue grads{at::zeros_like(in.query), at::zeros_like(in.key), at::zeros_like(in.value)};
+    kernels.attend_backward(in, {.scale = 1}, saved[0], saved[1], grad_out, grads);
+    for (const Tensor& grad : {grads.query, grads.key, grads.value})
+      EXPECT_FALSE(grad.isfinite().all().item<bool>());
+
+    const Tensor out = forward(kernels, {in.query, grad_out * NAN, in.value}, {.scale = 1})[0];
+    EXPECT_TRUE(out.isnan().all().item<bool>());
+  });
+}
+
+}  // namespace
+}  // namespace fullbore::kernels

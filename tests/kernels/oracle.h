@@ -1,0 +1,47 @@
+#pragma once
+
+#include <ATen/ATen.h>
+#include <gmock/gmock.h>
+
+#include <array>
+#include <functional>
+#include <vector>
+
+#include "fullbore/kernels/kernels.h"
+#include "support/device.h"
+
+// The chain of trust: a twin is held against ATen's own operators and autograd in float64, and a tuned kernel
+// against its twin.
+namespace fullbore::kernels {
+
+inline constexpr std::array kTypes{at::kFloat, at::kBFloat16, at::kHalf};
+
+using Tensors = std::vector<Tensor>;
+
+// Runs kernels of the given back end, and returns what they wrote.
+using Call = std::function<Tensors(const Kernels&)>;
+
+// On the device under test.
+Tensor normal(at::IntArrayRef shape, at::ScalarType type = at::kFloat, double deviation = 1);
+Tensor integers(int64_t count, int64_t low, int64_t high);
+
+// Full of NaN, so that an element left unwritten shows.
+Tensor blank(at::IntArrayRef shape, at::ScalarType type = at::kFloat);
+Tensor blank_like(const Tensor& model);
+
+// A float64 leaf of autograd on the CPU. None stays none.
+Tensor exact(const Tensor& x);
+
+// Within one rounding to the type of `actual`, plus `tolerance` times the largest expected magnitude.
+// Infinities and NaNs must be in the same places.
+::testing::AssertionResult close(const Tensor& actual, const Tensor& expected, double tolerance = 2e-6);
+::testing::AssertionResult same_bits(const Tensor& actual, const Tensor& expected);
+
+// Runs the body once for each instruction set that this CPU and this build have.
+void for_each_target(const std::function<void()>& body);
+
+// The twin gives `expected`. On every instruction set, the tuned kernel gives what the twin does, with the
+// same bits on one thread and on three.
+void verify(const Call& call, const Tensors& expected, double tolerance = 2e-6);
+
+}  // namespace fullbore::kernels
