@@ -39,7 +39,7 @@ format: .venv/.linters
 	@echo clang-format; $(BIN)/clang-format -i $(CPP_FILES)
 
 bench: build
-	$(BIN)/python benchmarks/train_speed.py $(BENCH)
+	$(BIN)/python -u benchmarks/train_speed.py $(BENCH)
 
 SANITIZERS ?= asan tsan
 sanitize: build/dev/build.ninja

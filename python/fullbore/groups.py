@@ -54,7 +54,7 @@ class Groups:
         return gloo(store, rank, size, options)
 
     def _nccl(self, store: dist.Store, rank: int, name: str, ranks: list[int]) -> Any:
-        options = dist.ProcessGroupNCCL.Options()
+        options: Any = dist.ProcessGroupNCCL.Options()
         options._timeout = timedelta(seconds=self.timeout)
         options.group_name = name
         options.global_ranks_in_group = ranks

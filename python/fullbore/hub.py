@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -70,7 +71,10 @@ def _is_folder(flag: str, name: str) -> bool:
 def _download(flag: str, name: str, first: str, others: Iterable[str]) -> Path:
     """One small file goes first, so that a wrong name fails early. Offline, both calls read the cache."""
     from huggingface_hub import errors, hf_hub_download, snapshot_download  # Slow to import.
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     try:
         hf_hub_download(name, first)
     except errors.GatedRepoError:

@@ -39,7 +39,7 @@ def train(job: Job, place: Place, threads: int, open_store: OpenStore, report: R
     description = json.loads(trainer.describe())
 
     groups.meet("loaded", everyone)  # An earlier run is cleared only once no rank can refuse this one.
-    with job.output.claim(Path(settings["model"])) if leads else contextlib.nullcontext():
+    with job.output.claim(Path(job.settings["model"])) if leads else contextlib.nullcontext():
         groups.meet("cleared", everyone)
         if leads:
             report("started", description | {"transport": groups.transport})

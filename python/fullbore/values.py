@@ -29,9 +29,9 @@ class Kind:
         return value
 
     def hint(self, value: Any) -> str:
-        """Where only quotes or notation are wrong (steps = "100", steps = 1e3), the value that was meant."""
+        """Where only quotes or notation are wrong, as in steps = "100", the value that was meant."""
         try:
-            meant = self.parse(str(value).removesuffix(".0"))
+            meant = self.parse(str(value))
         except ValueError:
             return ""
         return f" Did you mean {_show(meant)}?" if self.accepts(meant) else ""
@@ -62,6 +62,11 @@ class Integer(Kind):
 
     def accepts(self, value: Any) -> bool:
         return type(value) is int and value >= self.least
+
+    def hint(self, value: Any) -> str:
+        with contextlib.suppress(ValueError):
+            value = str(float(str(value))).removesuffix(".0")  # 1e3, 100.0
+        return super().hint(value)
 
     def normalize(self, value: Any) -> Any:
         if value >= 2**63:

@@ -1,0 +1,99 @@
+"""Hub names, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlparse
+
+import pytest
+
+COMMIT = "0" * 40
+WANTED = ["config.json", "tokenizer.json", "model.safetensors.index.json", "model-00001-of-00001.safetensors"]
+REPOSITORIES = {
+    "us/whole": [*WANTED, "pytorch_model.bin", "consolidated.safetensors", "modeling.py", "onnx/config.json"],
+    "us/pickled": ["config.json", "pytorch_model.bin"],
+}
+# The client reads its settings on import, so it gets a process of its own.
+FIND = """
+import sys
+from fullbore import UserError, hub
+for name in sys.argv[1:]:
+    try:
+        print(hub.find_model(name))
+    except UserError as error:
+        print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Each file holds its own name."""
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        owner, model, *rest = urlparse(self.path).path.removeprefix("/api/models").split("/", 5)[1:]
+        body = self.answer(f"{owner}/{model}", rest)
+        self.send_response(200 if body else 404)
+        if not body:
+            self.send_header("X-Error-Code", "RepoNotFound")
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha1(body.encode()).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body.encode()
+
+    def answer(self, repository, request):
+        match REPOSITORIES.get(repository), request:
+            case None, _:
+                return ""
+            case _, ["resolve", _, name]:
+                return name
+            case names, ["tree", *_]:
+                oids = {name: hashlib.sha1(name.encode()).hexdigest() for name in names}
+                return json.dumps(
+                    [{"type": "file", "path": n, "size": len(n), "oid": oids[n]} for n in names]
+                )
+            case names, _:
+                return json.dumps(
+                    {"id": repository, "sha": COMMIT, "siblings": [{"rfilename": n} for n in names]}
+                )
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def find(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever).start()
+
+        def run(*names, offline):
+            environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | {
+                "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+                "HF_HOME": str(tmp_path),
+                "HF_HUB_OFFLINE": str(int(offline)),
+                "HF_HUB_DISABLE_TELEMETRY": "1",
+                "NO_PROXY": "127.0.0.1",
+            }
+            words = [sys.executable, "-c", FIND, *names]
+            return subprocess.check_output(words, env=environment, text=True).splitlines()
+
+        yield run
+        server.shutdown()
+
+
+def test_only_what_is_needed_is_downloaded_and_then_found_offline(find):
+    whole, pickled, absent = find("us/whole", "us/pickled", "us/absent", offline=False)
+    assert {path.name: path.read_text() for path in Path(whole).iterdir()} == {name: name for name in WANTED}
+    assert "has no safetensors weights" in pickled
+    assert "us/absent is no folder, and the hub has no public model of that name" in absent
+
+    cached, absent = find("us/whole", "us/absent", offline=True)
+    assert cached == whole
+    assert "Check the name and the connection" in absent

@@ -1,0 +1,134 @@
+"""From text files to cached tokens."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+from fullbore import UserError, data, encoding, text_files, tokenizer
+
+BYTES = tokenizer.named("bytes")
+TEXT = "Grüße, 世界 🙂\n\n  second line\n"
+
+
+def tokens(path, files=BYTES, announce=lambda _: None):
+    return np.load(data.token_file(str(path), files, announce)).tolist()
+
+
+def files_of(made):
+    return tokenizer.TokenizerFiles("made", {"tokenizer.json": made.to_str().encode()})
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_marks_and_line_endings_do_not_change_the_tokens(tmp_path, codec, newline):
+    (tmp_path / "a.txt").write_bytes(("\ufeff" + TEXT.replace("\n", newline)).encode(codec))
+    assert tokens(tmp_path / "a.txt") == list(TEXT.encode())
+
+
+def test_a_line_ending_may_straddle_blocks(tmp_path):
+    (tmp_path / "a.txt").write_bytes("é\r\n".encode() * 20000 + b"x" + "é\r\n".encode() * 20000)
+    assert "".join(text_files.read_blocks(tmp_path / "a.txt", 7)) == "é\n" * 20000 + "x" + "é\n" * 20000
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        pytest.param(b"line\r\n" * 50000 + b"caf\xe9\n", "line 50001: this is not valid UTF-8", id="latin-1"),
+        (b"one\n\xe4\xb8", "line 2: this is not valid UTF-8"),
+        ("text".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        (b"\x1f\x8b\x08\x00", "binary data"),
+        ("text".encode("utf-16")[:-1], "cut short"),
+        (b"\xef\xbb\xbf", "holds no text"),
+    ],
+)
+def test_what_is_not_text_is_refused_and_not_cached(tmp_path, private_cache, contents, message):
+    (tmp_path / "a.txt").write_bytes(contents)
+    before = set(private_cache.rglob("*.npy"))
+    with pytest.raises(UserError, match=f"a.txt.*{message}"):
+        tokens(tmp_path / "a.txt")
+    assert {*private_cache.rglob("*.npy"), *private_cache.rglob("*.partial")} == before
+
+
+def awkward_text():
+    parts = [
+        "the",
+        "there",
+        "pipe",
+        "'s",
+        " ",
+        " ",
+        " ",
+        "   ",
+        "\n",
+        "\n\n",
+        ".",
+        "世界",
+        "。",
+        "e\u0301",
+        "<|end|>",
+    ]
+    parts += ["12345", "1" * 700, "a" * 600, " " * 400]
+    return "".join(random.Random(0).choices(parts, [100] * 16 + [1] * 3, k=20000))
+
+
+def trained(style, text):
+    made = Tokenizer(models.BPE())
+    if style == "gpt2":
+        made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    elif style == "llama3":  # Digits go in threes, and punctuation takes the line breaks behind it.
+        pattern = Regex(r"'s|[^\n\p{L}\d]?\p{L}+|\d{1,3}| ?[^\s\p{L}\d]+\n*|\s*\n+|\s+(?!\S)|\s+")
+        made.normalizer = normalizers.NFC()
+        made.pre_tokenizer = pre_tokenizers.Split(pattern, "isolated")
+    else:  # The start of the input gets a space, and tokens may span words.
+        made.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    trainer = trainers.BpeTrainer(vocab_size=400, special_tokens=["<|end|>"], max_token_length=16)
+    made.train_from_iterator([text[start : start + 100] for start in range(0, len(text), 100)], trainer)
+    return made
+
+
+@pytest.mark.parametrize("style", ["gpt2", "llama3", "llama2"])
+def test_pieces_give_the_tokens_of_the_whole(style):
+    text = awkward_text()
+    made = trained(style, text)
+    pieces = list(encoding.encode(made, (text[start : start + 700] for start in range(0, len(text), 700))))
+    assert len(pieces) > 50
+    assert [token for piece in pieces for token in piece] == made.encode(text).ids
+
+
+def test_stored_truncation_padding_and_special_tokens_are_ignored(tmp_path):
+    made = BYTES.load()
+    made.enable_truncation(4)
+    made.enable_padding(length=100)
+    made.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    (tmp_path / "a.txt").write_text(TEXT, "utf-8")
+    assert tokens(tmp_path / "a.txt", files_of(made)) == list(TEXT.encode())
+
+
+def test_ids_past_65535(tmp_path):
+    made = Tokenizer(models.WordLevel({"near": 0, "far": 70000}))
+    made.pre_tokenizer = pre_tokenizers.Whitespace()
+    (tmp_path / "a.txt").write_text("far near far")
+    assert tokens(tmp_path / "a.txt", files_of(made)) == [70000, 0, 70000]
+    (tmp_path / "a.txt").write_text("unknown")
+    with pytest.raises(UserError, match=r"cannot encode .*a\.txt"):
+        tokens(tmp_path / "a.txt", files_of(made))
+
+
+def test_the_cache_follows_content_and_tokenizer_and_mends_itself(tmp_path):
+    path, said = tmp_path / "a.txt", []
+    path.write_text("CACHED")
+    assert tokens(path, announce=said.append) == tokens(path, announce=said.append) == list(b"CACHED")
+    assert len(said) == 1
+
+    cached = Path(data.token_file(str(path), BYTES, said.append))
+    cached.write_bytes(cached.read_bytes()[:-2])
+    assert tokens(path) == list(b"CACHED")
+
+    lowering = BYTES.load()
+    lowering.normalizer = normalizers.Lowercase()
+    assert tokens(path, files_of(lowering)) == list(b"cached")
+    path.write_text("EDITED")
+    assert tokens(path) == list(b"EDITED")
