@@ -1,0 +1,179 @@
+"""One rank of a PyTorch training run, which train_speed.py starts. Rank 0 writes metrics as Fullbore does."""
+
+import argparse
+import contextlib
+import json
+import resource
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import torch_llama
+from shapes import SEQUENCE, SHAPES
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Replica:
+    """The whole model on each rank: one process, or DistributedDataParallel."""
+
+    def __init__(self, args: argparse.Namespace, blocks: list[nn.Module], loss: Loss) -> None:
+        self.args, self.loss = args, loss
+        self.model: Any = nn.Sequential(*blocks)
+        if args.ranks > 1:
+            self.model = nn.parallel.DistributedDataParallel(self.model, gradient_as_bucket_view=True)
+        self.parameters = list(self.model.parameters())
+
+    def backward(self, batch: Tensor) -> Tensor:
+        microbatches = torch.split(batch.chunk(self.args.ranks)[self.args.rank], self.args.micro_batch)
+        total = batch.new_zeros((), dtype=torch.float32)
+        for microbatch in microbatches:
+            reduces = self.args.ranks == 1 or microbatch is microbatches[-1]
+            with contextlib.nullcontext() if reduces else self.model.no_sync():
+                with autocast(self.args):
+                    loss = self.loss(self.model(microbatch[:, :-1]), microbatch[:, 1:]) / len(microbatches)
+                torch.autograd.backward(loss)
+            total += loss.detach()
+        return total.div_(self.args.ranks)
+
+    def gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm([parameter.grad for parameter in self.parameters], foreach=True)
+
+
+class Pipeline:
+    """torch.distributed.pipelining on two ranks."""
+
+    def __init__(self, args: argparse.Namespace, blocks: list[nn.Module], loss: Loss) -> None:
+        from torch.distributed import pipelining  # Slow to import.
+
+        shape = SHAPES[args.model]
+        self.args = args
+        self.rank_of_stage = [0, 1, 1, 0] if args.layout == "zb-v" else [0, 1]
+        cuts = torch_llama.balanced_stages(shape, self.rank_of_stage)
+        stages: list[Any] = [
+            pipelining.PipelineStage(nn.Sequential(*blocks[cut]), index, len(cuts), args.device)
+            for index, cut in enumerate(cuts)
+            if self.rank_of_stage[index] == args.rank
+        ]
+        self.parameters: list[Any] = list(nn.ModuleList(stage.submod for stage in stages).parameters())
+        count = shape.batch // args.micro_batch
+
+        # scale_grads would take a pass over the gradients, and scale a weight that two stages share twice.
+        def share_of_loss(logits: Tensor, targets: Tensor) -> Tensor:
+            return loss(logits, targets).div(count)
+
+        self.schedule: Any = (
+            pipelining.ScheduleZBVZeroBubble(stages, count, share_of_loss, scale_grads=False)
+            if args.layout == "zb-v"
+            else pipelining.Schedule1F1B(stages[0], count, share_of_loss, scale_grads=False)
+        )
+        # PyTorch leaves weights that are tied across ranks to its user.
+        self.twin = blocks[0].get_parameter("weight") if shape.tied and self.rank_of_stage[-1] != 0 else None
+
+    def backward(self, batch: Tensor) -> Tensor:
+        losses: list[Tensor] = []
+        inputs = [batch[:, :-1]] if self.args.rank == 0 else []
+        last = {"target": batch[:, 1:], "losses": losses} if self.args.rank == self.rank_of_stage[-1] else {}
+        self.schedule.step(*inputs, **last, return_outputs=False)
+        if self.twin is not None:
+            dist.all_reduce(self.twin.grad)
+        return sum((loss.detach() for loss in losses), batch.new_zeros((), dtype=torch.float32))
+
+    def gradient_norm(self) -> Tensor:
+        counted = [p.grad for p in self.parameters if self.args.rank == 0 or p is not self.twin]
+        square = nn.utils.get_total_norm(counted, foreach=True) ** 2
+        dist.all_reduce(square)
+        return square.sqrt()
+
+
+def autocast(args: argparse.Namespace) -> torch.autocast:
+    return torch.autocast(args.device.type, torch.bfloat16, enabled=args.dtype == "bf16")
+
+
+def make_trainer(args: argparse.Namespace) -> Replica | Pipeline:
+    with args.device:
+        blocks = torch_llama.make_blocks(SHAPES[args.model])
+    loss: Loss = torch_llama.cross_entropy
+    if args.compile:
+        # Block by block, so that like blocks share their code and DDP still overlaps its reductions.
+        loss = torch.compile(loss, fullgraph=True, dynamic=False)
+        for block in blocks[1:]:
+            block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
+    return (Pipeline if args.layout in ("1f1b", "zb-v") else Replica)(args, blocks, loss)
+
+
+def make_optimizer(parameters: list[nn.Parameter]) -> torch.optim.AdamW:
+    groups = [
+        {
+            "params": [parameter for parameter in parameters if parameter.dim() == dimensions],
+            "weight_decay": decay,
+        }
+        for dimensions, decay in ((2, 0.1), (1, 0.0))
+    ]
+    return torch.optim.AdamW(groups, lr=1e-4, betas=(0.9, 0.95), fused=True)
+
+
+def train(args: argparse.Namespace) -> list[dict[str, Any]]:
+    trainer = make_trainer(args)
+    optimizer = make_optimizer(trainer.parameters)
+    samples = torch.from_numpy(np.load(args.data)).long().unfold(0, SEQUENCE + 1, SEQUENCE)
+    metrics = []
+    for batch in torch.split(samples, SHAPES[args.model].batch)[: args.steps]:
+        start = time.perf_counter()
+        loss = trainer.backward(batch.to(args.device))
+        norm = trainer.gradient_norm()
+        nn.utils.clip_grads_with_norm_(trainer.parameters, 1.0, norm, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        if args.ranks > 1:
+            dist.all_reduce(loss)
+        # Reading the loss waits for the device, so the clock comes last.
+        metrics.append(
+            {"loss": loss.item(), "grad_norm": norm.item(), "seconds": time.perf_counter() - start}
+        )
+    return metrics
+
+
+def peak_memory_by_rank(args: argparse.Namespace) -> list[int]:
+    on_cpu = args.device.type == "cpu"
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peaks = [resident if on_cpu else torch.cuda.max_memory_allocated()] * args.ranks
+    if args.ranks > 1:
+        dist.all_gather_object(peaks, peaks[0])
+    return peaks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag in ("--model", "--layout", "--dtype", "--device", "--data", "--out"):
+        parser.add_argument(flag, required=True)
+    for flag in ("--rank", "--ranks", "--micro-batch", "--steps"):
+        parser.add_argument(flag, required=True, type=int)
+    parser.add_argument("--compile", action="store_true")
+    args = parser.parse_args()
+
+    args.device = torch.device("cpu" if args.device == "cpu" else f"cuda:{args.rank}")
+    if args.device.type == "cuda":
+        torch.cuda.set_device(args.device)
+    if args.ranks > 1:
+        backend = "gloo" if args.device.type == "cpu" else "nccl"
+        dist.init_process_group(backend, f"file://{args.out}/store", rank=args.rank, world_size=args.ranks)
+
+    metrics = train(args)
+    memory = {"peak_memory_bytes": peak_memory_by_rank(args)}
+    if args.rank == 0:
+        Path(args.out, "metrics.jsonl").write_text(
+            "".join(json.dumps(step | memory) + "\n" for step in metrics)
+        )
+    if args.ranks > 1:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
