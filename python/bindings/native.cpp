@@ -1,0 +1,58 @@
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "errors.h"
+#include "fullbore/comm/backend.h"
+#include "fullbore/comm/shared_memory.h"
+#include "fullbore/engine/trainer.h"
+
+namespace fullbore::bindings {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_group(py::module_& module) {
+  const auto from_backend = [](c10::intrusive_ptr<c10d::Backend> backend, const std::string& device) {
+    return make_group(std::move(backend), at::Device(device));
+  };
+  const auto shared_memory = [](c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                                double timeout_seconds, bool strict) {
+    const auto timeout =
+        std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(timeout_seconds));
+    return make_group(connect_shared_memory(std::move(store), rank, size, timeout, strict), at::kCPU);
+  };
+  py::class_<Group>(module, "Group")
+      .def_static("from_backend", from_backend, "backend"_a, "device"_a)
+      .def_static("shared_memory", shared_memory, "store"_a, "rank"_a, "size"_a, "timeout_seconds"_a,
+                  "strict"_a = false, WithoutGil())
+      .def("abort", &Group::abort, WithoutGil());
+}
+
+void bind_trainer(py::module_& module) {
+  const auto make = [](const std::string& settings, int rank, int world_size,
+                       decltype(World::connect) connect) {
+    const py::gil_scoped_release released;
+    return std::make_unique<Trainer>(parse_json(settings, "the settings"),
+                                     World{rank, world_size, std::move(connect)});
+  };
+  const auto export_model = [](Trainer& trainer, const std::string& folder) { trainer.export_model(folder); };
+  // Its destructor joins threads, which may need the GIL to let go of a group that Python made.
+  py::class_<Trainer>(module, "Trainer", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init(make), "settings"_a, "rank"_a, "world_size"_a, "connect"_a)
+      .def("describe", &Trainer::describe)
+      .def("run", &Trainer::run, "on_step"_a, WithoutGil())
+      .def("export", export_model, "folder"_a, WithoutGil())
+      .def("first_gradients", &Trainer::first_gradients, WithoutGil());
+}
+
+}  // namespace
+}  // namespace fullbore::bindings
+
+PYBIND11_MODULE(_native, module) {
+  fullbore::bindings::translate_errors();
+  fullbore::bindings::bind_group(module);
+  fullbore::bindings::bind_trainer(module);
+}

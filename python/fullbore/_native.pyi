@@ -1,0 +1,31 @@
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+class Group:
+    """Some ranks that talk to each other."""
+
+    @staticmethod
+    def from_backend(backend: object, device: str) -> Group:
+        """Wrap a ProcessGroupGloo or ProcessGroupNCCL, which reaches tensors on `device`."""
+
+    @staticmethod
+    def shared_memory(
+        store: dist.Store, rank: int, size: int, timeout_seconds: float, strict: bool = False
+    ) -> Group:
+        """Connect ranks of one host. With `strict`, a send blocks until its receive is posted."""
+
+    def abort(self) -> None:
+        """Make the calls that wait, now or later, raise."""
+
+class Trainer:
+    """One rank of `fullbore train`. Every rank makes the same calls. See engine/trainer.h."""
+
+    def __init__(
+        self, settings: str, rank: int, world_size: int, connect: Callable[[str, list[int]], Group]
+    ) -> None: ...
+    def describe(self) -> str: ...
+    def run(self, on_step: Callable[[str], None]) -> None: ...
+    def export(self, folder: str) -> None: ...
+    def first_gradients(self) -> dict[str, torch.Tensor]: ...

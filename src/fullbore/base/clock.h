@@ -1,0 +1,25 @@
+#pragma once
+
+#include <chrono>
+
+namespace fullbore {
+
+// Seconds on the host's monotonic clock.
+inline double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// Adds the time for which it lives to a total.
+class Stopwatch {
+ public:
+  explicit Stopwatch(double& total) : total_(total) {}
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+  ~Stopwatch() { total_ += now() - start_; }
+
+ private:
+  double& total_;
+  double start_ = now();
+};
+
+}  // namespace fullbore

@@ -1,0 +1,101 @@
+#include "fullbore/checkpoint/hf_folder.h"
+
+#include <set>
+#include <unordered_map>
+
+#include "fullbore/base/error.h"
+#include "fullbore/base/files.h"
+#include "fullbore/base/run_files.h"
+
+namespace fullbore {
+namespace {
+
+constexpr const char* kConfigFile = "config.json";
+constexpr const char* kHead = "lm_head.weight";
+
+bool is_plain_float(at::ScalarType type) {
+  return type == at::kFloat || type == at::kBFloat16 || type == at::kHalf || type == at::kDouble;
+}
+
+}  // namespace
+
+HfFolder::HfFolder(const std::filesystem::path& path)
+    : path_(path), config_(read_json(path / kConfigFile), (path / kConfigFile).string()) {
+  if (!WeightFolder::has_weights(path)) return;
+  for (const auto& [name, info] : weights_.emplace(path).tensors()) {
+    if (is_stale_buffer(name)) continue;
+    FULLBORE_REQUIRE(stored_.emplace(bare_name(name), info).second, "The weights in ", path.string(),
+                     " hold ", bare_name(name), " under two names.");
+  }
+  if (config_.decoder().tied_embeddings && stored_.contains(kHead)) settle_tying();
+}
+
+// The config ties the head to the embedding, and yet the files have a head.
+void HfFolder::settle_tying() {
+  const std::string embedding = config_.naming() == Naming::Gpt2 ? "wte.weight" : "embed_tokens.weight";
+  const TensorInfo head = stored_.at(kHead);
+  if (!stored_.try_emplace(embedding, head).second) {
+    const TensorInfo& table = stored_.at(embedding);
+    if (!weights_.value().read(table.name).equal(weights_.value().read(head.name).to(table.type))) {
+      config_.untie_embeddings();
+      warnings_.push_back(cat("The config ties the embeddings, but ", table.name, " and ", head.name,
+                              " differ. They are trained apart."));
+      return;
+    }
+  }
+  stored_.erase(kHead);
+}
+
+const TensorInfo& HfFolder::find(const HfTensor& tensor) const {
+  const auto place = stored_.find(bare_name(tensor.name));
+  FULLBORE_REQUIRE(place != stored_.end(), "The weights in ", path_.string(), " lack ", tensor.name,
+                   ", which config.json calls for.");
+  const TensorInfo& info = place->second;
+  FULLBORE_REQUIRE(info.shape == tensor.shape(), info.name, " in ", path_.string(), " has the shape [",
+                   join(info.shape), "], but config.json calls for [", join(tensor.shape()), "].");
+  FULLBORE_REQUIRE(is_plain_float(info.type), info.name, " in ", path_.string(), " is of type ", info.type,
+                   ". Fullbore does not train quantized weights.");
+  return info;
+}
+
+ParameterValues HfFolder::reader(const std::vector<HfTensor>& tensors) const {
+  struct Source {
+    std::string stored_name;
+    HfTensor tensor;
+    size_t part;
+  };
+  std::unordered_map<const Parameter*, Source> sources;
+  std::set<std::string> used;
+  for (const HfTensor& tensor : tensors) {
+    const std::string& name = *used.insert(find(tensor).name).first;
+    for (size_t part = 0; part < tensor.parts.size(); ++part)
+      sources[tensor.parts[part]] = {name, tensor, part};
+  }
+  for (const auto& [bare, info] : stored_) {
+    FULLBORE_REQUIRE(used.contains(info.name), "The weights in ", path_.string(), " hold ", info.name,
+                     ", which is no part of the model that config.json describes.");
+  }
+  return [this, sources = std::move(sources)](const Parameter& parameter) {
+    const Source& source = sources.at(&parameter);
+    return source.tensor.part(weights_.value().read(source.stored_name), source.part);
+  };
+}
+
+void write_hf_folder(const std::filesystem::path& path, const HfConfig& config,
+                     const std::vector<HfTensor>& tensors, at::ScalarType dtype,
+                     const ParameterValues& values) {
+  make_folder(path);
+  write_text(path / kConfigFile, config.exported(dtype).dump(2) + "\n");
+
+  std::vector<TensorInfo> infos;
+  infos.reserve(tensors.size());
+  for (const HfTensor& tensor : tensors) infos.push_back({tensor.name, dtype, tensor.shape()});
+  write_weight_folder(path, infos, [&values, next = tensors.begin()](const TensorInfo&) mutable {
+    const HfTensor& tensor = *next++;
+    std::vector<at::Tensor> parts;
+    for (const Parameter* part : tensor.parts) parts.push_back(values(*part));
+    return tensor.join(parts);
+  });
+}
+
+}  // namespace fullbore

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fullbore/io/weight_folder.h"
+#include "fullbore/models/hf_config.h"
+#include "fullbore/models/hf_tensors.h"
+
+namespace fullbore {
+
+// A Hugging Face folder that a run starts from.
+class HfFolder {
+ public:
+  // Reads the config and the files' headers.
+  explicit HfFolder(const std::filesystem::path& path);
+
+  const HfConfig& config() const { return config_; }
+  bool has_weights() const { return weights_.has_value(); }
+  const std::vector<std::string>& warnings() const { return warnings_; }
+
+  // Checks that the files hold exactly these tensors, and returns what reads one parameter when it is asked
+  // for.
+  ParameterValues reader(const std::vector<HfTensor>& tensors) const;
+
+ private:
+  void settle_tying();
+  const TensorInfo& find(const HfTensor& tensor) const;
+
+  std::filesystem::path path_;
+  HfConfig config_;
+  std::optional<WeightFolder> weights_;
+  std::map<std::string, TensorInfo> stored_;  // By bare name.
+  std::vector<std::string> warnings_;
+};
+
+// Writes config.json and the weights, asking for one parameter at a time, in the order of `tensors`.
+void write_hf_folder(const std::filesystem::path& path, const HfConfig& config,
+                     const std::vector<HfTensor>& tensors, at::ScalarType dtype,
+                     const ParameterValues& values);
+
+}  // namespace fullbore

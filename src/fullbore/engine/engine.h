@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "fullbore/comm/mesh.h"
+#include "fullbore/engine/profile.h"
+#include "fullbore/engine/scheduler.h"
+#include "fullbore/engine/step.h"
+#include "fullbore/engine/tally.h"
+#include "fullbore/engine/trace.h"
+#include "fullbore/nn/block.h"
+#include "fullbore/optim/adamw.h"
+#include "fullbore/optim/judge.h"
+#include "fullbore/params/store.h"
+#include "fullbore/pipeline/executor.h"
+
+namespace fullbore {
+
+struct EngineOptions {
+  at::Device device = at::kCPU;
+  at::ScalarType dtype = at::kFloat;
+  int pp = 1;
+  int dp = 1;
+  int microbatches = 1;  // A step, on each replica.
+  ScheduleOptions schedule;
+  AdamWOptions adamw;
+  double clip = 1;              // 0 is off.
+  LossScaleOptions loss_scale;  // For fp16.
+  uint64_t seed = 0;
+  bool trace = false;
+  Stress stress;
+};
+
+// One rank's part in training a model. Every rank makes the same calls, in the same order.
+class Engine {
+ public:
+  // The stages are cut for microbatches like `typical`. Without `weights` the model starts from random ones.
+  Engine(nn::Model model, const nn::Microbatch& typical, const EngineOptions& options, World world,
+         const ParameterValues& weights = nullptr);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  // Told the `next` batch, the engine may run that step's opening while this step's norm is summed, on the
+  // weights that it expects. It throws the opening away if the norm proves them wrong, so no bit depends on
+  // this.
+  StepResult step(const Batch& batch, const Batch* next = nullptr);
+
+  // The two halves of step(), for a look at the gradients in between.
+  void compute_gradients(const Batch& batch);
+  StepResult apply_gradients(const Batch& batch, const Batch* next = nullptr);
+
+  enum class Part : uint8_t { Weight, Master, Gradient };
+  // A copy of the whole tensor, on the host of rank 0. The other ranks get none.
+  at::Tensor gather(const Parameter& parameter, Part part = Part::Weight);
+
+  // With the option `trace`. See Trace::gather().
+  std::string gather_trace() const { return trace_.value().gather(); }
+
+  const nn::Model& model() const { return model_; }
+  const Mesh& mesh() const { return mesh_; }
+  const Scheduler& scheduler() const { return scheduler_; }
+  const Pool& pool() const { return runtime_.pool; }
+  const AdamW& optimizer() const { return optimizer_; }
+  const ParameterStore& parameters() const { return parameters_; }
+
+ private:
+  void load(const ParameterValues& weights);
+  void run(const schedule::Program& phase, const Batch& batch);
+  bool should_run_ahead() const;
+  StepResult await_totals(const Batch& batch);
+  void plan_with_measured_costs();
+  double take_idle_seconds();
+
+  // Adds the time of the work to a phase of the step.
+  template <class Work>
+  void timed(std::string_view phase, int64_t step, const Work& work);
+
+  nn::Model model_;
+  RandomKey random_;
+  Runtime runtime_;
+  Scheduler scheduler_;
+  Mesh mesh_;
+  Group everyone_;
+  ParameterStore parameters_;
+  AdamW optimizer_;
+  Judge judge_;
+  Tally tally_;
+  pipeline::Executor executor_;
+  std::optional<Profile> profile_;  // Until the scheduler has its costs.
+  std::optional<Trace> trace_;
+
+  std::optional<int64_t> opened_step_;  // Whose opening has run ahead, and stands.
+  std::optional<double> step_start_;    // While a step is under way.
+  std::map<std::string_view, double> phase_seconds_;
+  double seconds_waited_for_totals_ = 0;
+  double idle_seconds_reported_ = 0;
+};
+
+}  // namespace fullbore

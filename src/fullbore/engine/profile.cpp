@@ -1,0 +1,59 @@
+#include "fullbore/engine/profile.h"
+
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+
+#include <cmath>
+
+namespace fullbore {
+namespace {
+
+using schedule::Op;
+
+enum Pass : uint8_t { kForward, kInput, kWeight, kPasses };
+enum Figure : uint8_t { kNanoseconds, kBytes, kCount, kFigures };
+
+Pass pass_of(Op op) {
+  if (op == Op::Forward || op == Op::Forget) return kForward;
+  return op == Op::Weight ? kWeight : kInput;
+}
+
+}  // namespace
+
+Profile::Profile(int64_t blocks) : sums_(at::zeros({blocks, kPasses, kFigures}, at::kLong)) {}
+
+void Profile::add(const std::vector<pipeline::Record>& records) {
+  if (steps_ < kWarmupSteps) return;
+  auto sums = sums_.accessor<int64_t, 3>();
+  for (const auto& [action, start, end, saved_bytes] : records) {
+    auto figures = sums[action.stage][pass_of(action.op)];
+    figures[kNanoseconds] += std::llround((end - start) * 1e9);
+    figures[kBytes] += saved_bytes;
+    figures[kCount] += action.op == Op::Forward ? 1 : 0;
+  }
+}
+
+MeasuredCosts Profile::share(const Group& everyone, double own_latency) const {
+  // Integers, whose sum no order changes.
+  const at::Tensor latency = at::full({1}, static_cast<int64_t>(own_latency * 1e9), at::kLong);
+  const at::Tensor total = sums_.clone();
+  everyone.all_reduce(latency);
+  everyone.all_reduce(total);
+
+  MeasuredCosts costs{.latency = latency.item<double>() / 1e9 / everyone.size()};
+  const auto sums = total.accessor<int64_t, 3>();
+  for (int64_t block = 0; block < total.size(0); ++block) {
+    const auto mean = [&](Pass pass, Figure figure) {
+      return static_cast<double>(sums[block][pass][figure]) /
+             static_cast<double>(sums[block][kForward][kCount]);
+    };
+    const double forward_bytes = std::round(mean(kForward, kBytes));
+    const double input_bytes = std::round(mean(kInput, kBytes));
+    costs.blocks.push_back({.time = {mean(kForward, kNanoseconds) / 1e9, mean(kInput, kNanoseconds) / 1e9,
+                                     mean(kWeight, kNanoseconds) / 1e9},
+                            .memory = {forward_bytes, input_bytes, -forward_bytes - input_bytes}});
+  }
+  return costs;
+}
+
+}  // namespace fullbore

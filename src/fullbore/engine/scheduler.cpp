@@ -1,0 +1,82 @@
+#include "fullbore/engine/scheduler.h"
+
+#include "fullbore/base/error.h"
+#include "fullbore/schedule/partition.h"
+#include "fullbore/schedule/simulate.h"
+#include "fullbore/schedule/verify.h"
+
+namespace fullbore {
+namespace {
+
+using schedule::Objective;
+using schedule::Program;
+
+// Running ahead costs a pass over the optimizer's state, so it must save at least this share of a step.
+constexpr double kLeastSaving = 0.03;
+
+std::vector<schedule::StageCost> estimated_costs(const nn::Model& model, const nn::Microbatch& typical) {
+  std::vector<schedule::StageCost> costs;
+  for (const auto& block : model) {
+    const auto [forward, input, weight] = block->cost(typical);
+    costs.push_back({.time = {forward, input, weight}});
+  }
+  return costs;
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const nn::Model& model, const nn::Microbatch& typical, ScheduleOptions options,
+                     int ranks, int microbatches)
+    : options_(std::move(options)),
+      request_{
+          .kind = options_.kind, .ranks = ranks, .microbatches = microbatches, .chunks = options_.chunks} {
+  if (const auto& given = options_.program) {
+    FULLBORE_REQUIRE(given->ranks() == ranks, "The schedule has rows for ", given->ranks(),
+                     " ranks, but --pp is ", ranks, ".");
+    FULLBORE_REQUIRE(given->microbatches == microbatches, "The schedule has ", given->microbatches,
+                     " microbatches, but --batch-size, --micro-batch-size and --dp make ", microbatches, ".");
+  }
+  const std::vector<int> rank_of_stage =
+      options_.program ? options_.program->rank_of_stage : place_stages(request_);
+  const std::vector<schedule::StageCost> blocks = estimated_costs(model, typical);
+  stages_ = static_cast<int>(rank_of_stage.size());
+  stage_of_block_ = cut_stages(blocks, rank_of_stage);
+  plan(blocks, /*latency=*/0);
+}
+
+bool Scheduler::wants_costs() const {
+  return request_.ranks > 1 && !options_.program && schedule::searches(options_.kind);
+}
+
+void Scheduler::plan(const std::vector<schedule::StageCost>& blocks, double latency) {
+  const schedule::Costs& costs =
+      request_.costs.emplace(stage_costs(blocks, stage_of_block_, stages_, latency));
+  if (options_.memory) request_.memory_limit = *options_.memory * memory_of_1f1b(costs, request_.ranks);
+
+  const Program waiting = generate(Objective::Makespan);
+  waiting_ = compile(waiting);
+  ahead_.reset();
+  if (options_.post_validation == PostValidation::Off) return;
+
+  const Program ahead = wants_costs() ? generate(Objective::Span) : waiting;
+  const bool pays = simulate(ahead, costs).span < (1 - kLeastSaving) * simulate(waiting, costs).makespan;
+  if (pays || options_.post_validation == PostValidation::On) ahead_ = compile(ahead);
+}
+
+Program Scheduler::generate(Objective objective) {
+  request_.objective = objective;
+  if (!options_.program) return schedule::generate(request_);
+  if (request_.costs && request_.memory_limit)
+    verify(*options_.program, *request_.costs, *request_.memory_limit);
+  return *options_.program;
+}
+
+schedule::Phases Scheduler::compile(const Program& program) const {
+  Program lowered = lower(program, stage_of_block_);
+  if (options_.recompute) lowered = add_recomputation(std::move(lowered));
+  lowered = add_transfers(add_reductions(std::move(lowered)));
+  verify(lowered);
+  return split_opening(lowered);
+}
+
+}  // namespace fullbore

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fullbore/nn/block.h"
+#include "fullbore/schedule/generate.h"
+#include "fullbore/schedule/passes.h"
+
+namespace fullbore {
+
+// Whether a rank starts the next step's forwards before the gradient's norm is known. Auto does where the
+// simulator finds the meeting at the optimizer worth avoiding.
+enum class PostValidation : uint8_t { Auto, On, Off };
+
+struct ScheduleOptions {
+  std::string kind = "1f1b";
+  std::optional<schedule::Program> program;  // In place of a kind.
+  int chunks = 0;                            // Stages a rank. 0 is the kind's default.
+  std::optional<double> memory;              // A limit, as a multiple of what 1F1B saves.
+  bool recompute = false;
+  PostValidation post_validation = PostValidation::Auto;
+};
+
+// Cuts a model into stages, and takes a schedule through the passes to what the executor runs.
+// It is deterministic, so every rank has its own and all agree.
+class Scheduler {
+ public:
+  Scheduler(const nn::Model& model, const nn::Microbatch& typical, ScheduleOptions options, int ranks,
+            int microbatches);
+
+  // For a step that starts after the ranks have met.
+  const schedule::Phases& waiting() const { return waiting_; }
+  // For a step whose opening runs ahead. None without post-validation.
+  const std::optional<schedule::Phases>& ahead() const { return ahead_; }
+
+  const std::vector<int>& rank_of_block() const { return waiting_.rest.rank_of_stage; }
+
+  // Whether measured costs could give another program.
+  bool wants_costs() const;
+  // Plans again. The blocks stay where they are.
+  void plan(const std::vector<schedule::StageCost>& blocks, double latency);
+
+ private:
+  schedule::Program generate(schedule::Objective objective);
+  schedule::Phases compile(const schedule::Program& program) const;
+
+  ScheduleOptions options_;
+  schedule::Request request_;
+  int stages_;
+  std::vector<int> stage_of_block_;
+  schedule::Phases waiting_;
+  std::optional<schedule::Phases> ahead_;
+};
+
+}  // namespace fullbore

@@ -1,0 +1,222 @@
+#include "fullbore/engine/settings.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+
+#include "fullbore/base/arithmetic.h"
+#include "fullbore/base/error.h"
+#include "fullbore/base/files.h"
+#include "fullbore/schedule/csv.h"
+
+namespace fullbore {
+namespace {
+
+constexpr int64_t kMostRanks = 1 << 20;
+constexpr int64_t kMostMicrobatches = 1 << 14;
+
+std::string flag_name(const std::string& key) {
+  std::string name = "--" + key;
+  std::ranges::replace(name, '_', '-');
+  return name;
+}
+
+}  // namespace
+
+Settings::Settings(Json given) : given_(std::move(given), flag_name) {}
+
+template <class Value>
+Value Settings::settle(const std::string& key, std::optional<Value> given, Value otherwise) {
+  Value value = std::move(given).value_or(std::move(otherwise));
+  resolved_[key] = value;
+  return value;
+}
+
+template <class Value>
+Value Settings::settle_choice(const std::string& key, const Choices<Value>& choices, Value otherwise) {
+  const Value value = given_.choice(key, choices).value_or(otherwise);
+  resolved_[key] = name_of(value, choices);
+  return value;
+}
+
+int64_t Settings::integer(const std::string& key, int64_t least, int64_t otherwise, int64_t most) {
+  return settle(key, given_.integer(key, least, most), otherwise);
+}
+
+double Settings::number(const std::string& key, double otherwise) {
+  return settle(key, given_.number(key), otherwise);
+}
+
+bool Settings::flag(const std::string& key, bool otherwise) {
+  return settle(key, given_.flag(key), otherwise);
+}
+
+std::filesystem::path Settings::model() {
+  return settle<std::string>("model", given_.required("model", given_.text("model")), {});
+}
+
+std::filesystem::path Settings::out() {
+  return settle<std::string>("out", given_.required("out", given_.text("out")), {});
+}
+
+std::vector<std::filesystem::path> Settings::data() {
+  std::vector<std::filesystem::path> files;
+  given_.each("data", [&](const Fields& file, const std::string& key) {
+    files.emplace_back(file.required(key, file.text(key)));
+  });
+  FULLBORE_REQUIRE(!files.empty(), "--data is missing.");
+  resolved_["data"] = given_.json()["data"];
+  return files;
+}
+
+at::Device Settings::device() {
+  try {
+    return at::Device(settle<std::string>("device", given_.text("device"), "cpu"));
+  } catch (const c10::Error&) {
+    given_.refuse("device", "torch knows no such device");
+  }
+}
+
+int Settings::threads() { return static_cast<int>(integer("threads", 1, at::get_num_threads(), 4096)); }
+
+uint64_t Settings::seed() { return integer("seed", 0, 0, INT64_MAX); }
+
+int64_t Settings::batch_size() {
+  const int64_t dp = integer("dp", 1, 1, kMostRanks);
+  const int64_t multiple = dp * given_.integer("micro_batch_size", 1).value_or(1);
+  const int64_t size = integer("batch_size", 1, round_up(8, multiple));
+  if (size % multiple != 0)
+    given_.refuse("batch_size",
+                  cat("it must be a multiple of --dp times --micro-batch-size, which is ", multiple));
+  return size;
+}
+
+// It does not depend on pp, so that the default gives the same bits at any depth.
+int64_t Settings::micro_batch_size(int64_t seq_len) {
+  constexpr int64_t kLeastMicrobatches = 8;
+  const int64_t efficient_tokens = device().is_cpu() ? 256 : 8192;
+  const int64_t share = batch_size() / integer("dp", 1, 1, kMostRanks);
+  int64_t fitting = std::max<int64_t>(1, std::min(efficient_tokens / seq_len, share / kLeastMicrobatches));
+  while (share % fitting != 0) --fitting;
+
+  const int64_t size = integer("micro_batch_size", 1, fitting);
+  if (share / size > kMostMicrobatches)
+    given_.refuse("batch_size", cat("that makes more than ", kMostMicrobatches, " microbatches"));
+  return size;
+}
+
+DecoderConfig Settings::decoder(DecoderConfig model) {
+  resolved_["dropout"] = given_.json().value("dropout", Json());
+  if (const std::optional<double> dropout = given_.fraction("dropout")) {
+    for (auto* place : {&model.dropouts.embedding, &model.dropouts.attention, &model.dropouts.residual}) {
+      if (*place) *place = dropout;
+    }
+  }
+  model.logits_limit = integer("logits_limit", 0, device().is_cpu() ? model.logits_limit : int64_t{1} << 30);
+  return model;
+}
+
+SampleOptions Settings::sampling(const DecoderConfig& model) {
+  const SampleOptions options{
+      .seq_len = integer("seq_len", 1, std::min<int64_t>(model.context, device().is_cpu() ? 256 : 2048)),
+      .vocabulary = model.vocabulary,
+      .token_bytes = static_cast<int>(integer("token_bytes", 2, 0, 4)),
+      .shuffle = flag("shuffle", true),
+      .seed = seed()};
+  if (options.token_bytes == 3) given_.refuse("token_bytes", "it must be 2 or 4");
+  if (!model.rotary && options.seq_len > model.context) {
+    given_.refuse("seq_len", cat("the model has embeddings for only ", model.context, " positions"));
+  }
+  return options;
+}
+
+LearningRate Settings::learning_rate(int64_t samples, bool pretrained) {
+  const Choices<Decay> decays{{"constant", Decay::Constant},
+                              {"cosine", Decay::Cosine},
+                              {"linear", Decay::Linear},
+                              {"wsd", Decay::WarmupStableDecay}};
+  const int64_t steps = integer("steps", 1, samples / batch_size());
+  return {.peak = number("lr", pretrained ? 5e-5 : 1e-3),
+          .decay = settle_choice("lr_schedule", decays, Decay::Cosine),
+          .warmup_steps = integer("warmup_steps", 0, steps / 20),
+          .steps = steps};
+}
+
+ScheduleOptions Settings::schedule(int pp) {
+  const Choices<PostValidation> validations{
+      {"auto", PostValidation::Auto}, {"on", PostValidation::On}, {"off", PostValidation::Off}};
+  ScheduleOptions options{
+      .kind = settle<std::string>("schedule", given_.text("schedule"), pp > 1 ? "zb-v" : "1f1b"),
+      .chunks = static_cast<int>(integer("chunks", 1, 0, 1024)),
+      .memory = given_.positive("schedule_memory"),
+      .recompute = flag("recompute", false),
+      .post_validation = settle_choice("post_validation", validations, PostValidation::Auto)};
+  resolved_["schedule_memory"] = options.memory.value_or(1);
+  if (std::filesystem::path(options.kind).has_extension()) {
+    if (given_.has("chunks")) given_.refuse("chunks", "a schedule file says itself where its stages are");
+    options.program = schedule::read_csv(read_text(options.kind), options.kind);
+  }
+  return options;
+}
+
+AdamWOptions Settings::adamw(at::ScalarType dtype) {
+  AdamWOptions options;
+  std::vector<double> betas;
+  given_.each("betas", [&](const Fields& beta, const std::string& key) {
+    betas.push_back(beta.required(key, beta.fraction(key)));
+  });
+  if (!given_.has("betas")) betas = {options.beta1, options.beta2};
+  if (betas.size() != 2) given_.refuse("betas", "it must be two numbers");
+  resolved_["betas"] = betas;
+  options.beta1 = betas[0];
+  options.beta2 = betas[1];
+  options.eps = number("eps", options.eps);
+  options.weight_decay = number("weight_decay", options.weight_decay);
+  options.moments = settle_choice<at::ScalarType>(
+      "moments", {{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"8bit", at::kByte}}, at::kFloat);
+
+  const Master natural = dtype == at::kHalf ? Master::Separate : Master::Shared;
+  options.master =
+      settle_choice<Master>("master", {{"shared", Master::Shared}, {"separate", Master::Separate}}, natural);
+  if (dtype != at::kBFloat16 && options.master != natural) {
+    given_.refuse("master", dtype == at::kHalf ? "an fp16 weight is not the upper half of its master"
+                                               : "fp32 weights are their own masters");
+  }
+  return options;
+}
+
+Stress Settings::stress() {
+  const Fields stress = given_.object("stress");
+  resolved_["stress"] = stress.json();
+  return {.reference_kernels = stress.flag("reference_kernels").value_or(false),
+          .poison = stress.flag("poison").value_or(false),
+          .max_delay = std::chrono::microseconds(stress.integer("max_delay_us", 0).value_or(0))};
+}
+
+EngineOptions Settings::engine(int64_t seq_len) {
+  const Choices<at::ScalarType> dtypes{{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}};
+  EngineOptions options{.device = device()};
+  options.dtype = settle_choice("dtype", dtypes, options.device.is_cpu() ? at::kFloat : at::kBFloat16);
+  options.pp = static_cast<int>(integer("pp", 1, 1, kMostRanks));
+  options.dp = static_cast<int>(integer("dp", 1, 1, kMostRanks));
+  options.microbatches = static_cast<int>(batch_size() / options.dp / micro_batch_size(seq_len));
+  options.schedule = schedule(options.pp);
+  options.adamw = adamw(options.dtype);
+  options.clip = number("clip", options.clip);
+  options.loss_scale.initial =
+      settle("loss_scale", given_.number("loss_scale", 1), options.loss_scale.initial);
+  if (given_.has("loss_scale") && options.dtype != at::kHalf)
+    given_.refuse("loss_scale", "only --dtype fp16 scales the loss");
+  options.seed = seed();
+  options.trace = flag("trace", false);
+  options.stress = stress();
+  return options;
+}
+
+void Settings::refuse_unknown() const {
+  for (const auto& [key, value] : given_.json().items()) {
+    FULLBORE_REQUIRE(resolved_.contains(key), flag_name(key), " is not a setting.");
+  }
+}
+
+}  // namespace fullbore

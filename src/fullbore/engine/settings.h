@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fullbore/base/fields.h"
+#include "fullbore/engine/engine.h"
+#include "fullbore/io/samples.h"
+#include "fullbore/models/decoder.h"
+#include "fullbore/optim/learning_rate.h"
+
+namespace fullbore {
+
+// The settings of `fullbore train`: a JSON object with a key for each flag. This is where they get their
+// defaults and are checked. Some defaults depend on the model and some on the data, so they are read part by
+// part.
+class Settings {
+ public:
+  explicit Settings(Json given);
+
+  std::filesystem::path model();
+  std::filesystem::path out();
+  std::vector<std::filesystem::path> data();
+  at::Device device();
+  int threads();
+
+  // Sequences a step over all replicas, and in a microbatch.
+  int64_t batch_size();
+  int64_t micro_batch_size(int64_t seq_len);
+
+  DecoderConfig decoder(DecoderConfig model);
+  SampleOptions sampling(const DecoderConfig& model);
+  LearningRate learning_rate(int64_t samples, bool pretrained);
+  EngineOptions engine(int64_t seq_len);
+
+  // Once all parts have been read: checks that each key was known to one of them.
+  void refuse_unknown() const;
+  // Every setting that has been read, with its value.
+  const Json& resolved() const { return resolved_; }
+
+ private:
+  template <class Value>
+  Value settle(const std::string& key, std::optional<Value> given, Value otherwise);
+  template <class Value>
+  Value settle_choice(const std::string& key, const Choices<Value>& choices, Value otherwise);
+  int64_t integer(const std::string& key, int64_t least, int64_t otherwise, int64_t most = INT32_MAX);
+  double number(const std::string& key, double otherwise);
+  bool flag(const std::string& key, bool otherwise);
+
+  uint64_t seed();
+  ScheduleOptions schedule(int pp);
+  AdamWOptions adamw(at::ScalarType dtype);
+  Stress stress();
+
+  Fields given_;
+  Json resolved_;
+};
+
+}  // namespace fullbore

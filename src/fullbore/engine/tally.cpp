@@ -1,0 +1,58 @@
+#include "fullbore/engine/tally.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <span>
+
+#include "fullbore/base/exact_sum.h"
+#include "fullbore/memory/usage.h"
+
+namespace fullbore {
+namespace {
+
+using exact_sum::kBins;
+
+// The counters, in order. The last part has two for each rank.
+constexpr int64_t kLoss = 0;
+constexpr int64_t kSquares = kLoss + kBins;
+constexpr int64_t kZeros = kSquares + kBins;
+constexpr int64_t kRanks = kZeros + 1;
+
+constexpr int64_t memory_of(int64_t rank) { return kRanks + 2 * rank; }
+constexpr int64_t idle_nanoseconds_of(int64_t rank) { return kRanks + 2 * rank + 1; }
+
+}  // namespace
+
+Tally::Tally(const Runtime& runtime, Mesh& mesh)
+    : everyone_(mesh.connect_all("tally")),
+      counters_(at::zeros({memory_of(mesh.size())}, runtime.options(at::kLong))),
+      stream_(runtime.device, runtime.max_delay) {}
+
+at::Tensor Tally::loss_bins() const { return counters_.narrow(0, kLoss, kBins); }
+
+kernels::GradientTally Tally::gradient() const {
+  return {.squares = counters_.narrow(0, kSquares, kBins), .zeros = counters_.narrow(0, kZeros, 1)};
+}
+
+void Tally::start(double idle_seconds) {
+  counters_[memory_of(everyone_.rank())].fill_(peak_memory_bytes(counters_.device()));
+  counters_[idle_nanoseconds_of(everyone_.rank())].fill_(static_cast<int64_t>(idle_seconds * 1e9));
+  summed_ = stream_.enqueue([this] { everyone_.all_reduce(counters_); });
+}
+
+StepTotals Tally::finish() {
+  summed_.wait();
+  const at::Tensor host = counters_.cpu();
+  const std::span<const int64_t> counters(host.const_data_ptr<int64_t>(), host.numel());
+  StepTotals totals{.loss_sum = exact_sum::total(counters.subspan<kLoss, kBins>()),
+                    .gradient_squares = exact_sum::total(counters.subspan<kSquares, kBins>()),
+                    .gradient_zeros = counters[kZeros]};
+  for (int rank = 0; rank < everyone_.size(); ++rank) {
+    totals.peak_memory_bytes.push_back(counters[memory_of(rank)]);
+    totals.idle_seconds.push_back(static_cast<double>(counters[idle_nanoseconds_of(rank)]) / 1e9);
+  }
+  counters_.zero_();
+  return totals;
+}
+
+}  // namespace fullbore

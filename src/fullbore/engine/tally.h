@@ -1,0 +1,44 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "fullbore/comm/mesh.h"
+#include "fullbore/memory/stream.h"
+#include "fullbore/params/runtime.h"
+
+namespace fullbore {
+
+struct StepTotals {
+  double loss_sum;
+  double gradient_squares;  // With the loss scale in them.
+  int64_t gradient_zeros;
+  std::vector<int64_t> peak_memory_bytes;  // By rank.
+  std::vector<double> idle_seconds;        // By rank.
+};
+
+// All that the ranks must learn from each other at the end of a step. It is integers in one tensor, so one
+// all-reduce sums it, exactly, and every rank gets the same bits.
+class Tally {
+ public:
+  // Collective.
+  Tally(const Runtime& runtime, Mesh& mesh);
+
+  at::Tensor loss_bins() const;
+  kernels::GradientTally gradient() const;
+
+  // Starts the sum, and returns at once.
+  void start(double idle_seconds);
+  // Waits for the sum, and clears the counters for the next step.
+  StepTotals finish();
+
+ private:
+  Group everyone_;
+  at::Tensor counters_;
+  Stream stream_;
+  Event summed_;
+};
+
+}  // namespace fullbore

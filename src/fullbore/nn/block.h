@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "fullbore/nn/pass.h"
+#include "fullbore/params/parameter.h"
+
+namespace fullbore::nn {
+
+// Estimated time of F, I and W on one microbatch, as the FLOP of a matrix product that takes as long.
+struct BlockCost {
+  double forward = 0;
+  double input = 0;
+  double weight = 0;
+};
+
+// The unit of a model: what stages are cut between, and what has its own graph for each microbatch. A model
+// is a chain of blocks. Every rank builds all of them, which is cheap, since parameters get storage only
+// where they run.
+class Block {
+ public:
+  explicit Block(std::string name) : name_(std::move(name)) {}
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  virtual ~Block() = default;
+
+  const std::string& name() const { return name_; }
+  const std::vector<std::shared_ptr<Parameter>>& parameters() const { return parameters_; }
+
+  // From the previous block's outputs. The last block returns one scalar, whose backward reports the loss.
+  virtual Tensors forward(const Pass& pass, const Tensors& inputs) = 0;
+
+  virtual BlockCost cost(const Microbatch& typical) const = 0;
+
+ protected:
+  Parameter* declare(ParameterSpec spec) { return declare(std::make_shared<Parameter>(std::move(spec))); }
+  // A parameter that another block declares too is tied.
+  Parameter* declare(std::shared_ptr<Parameter> parameter) {
+    return parameters_.emplace_back(std::move(parameter)).get();
+  }
+
+ private:
+  std::string name_;
+  std::vector<std::shared_ptr<Parameter>> parameters_;
+};
+
+using Model = std::vector<std::unique_ptr<Block>>;
+
+// Each one once, in the order of the blocks.
+std::vector<Parameter*> parameters_of(const Model& model);
+
+}  // namespace fullbore::nn

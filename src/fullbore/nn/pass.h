@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+
+#include "fullbore/base/random.h"
+#include "fullbore/memory/saved.h"
+#include "fullbore/nn/autograd.h"
+#include "fullbore/nn/weight_gradients.h"
+#include "fullbore/params/runtime.h"
+
+namespace fullbore::nn {
+
+struct Microbatch {
+  Tensors inputs;  // Of the first block.
+  Tensor targets;
+  int64_t first_sample = 0;  // Its place in the step's whole batch, which keys its dropout.
+};
+
+// The loss of a step, to which the last block adds.
+//
+// Only a backward may use it. A forward then has no effect beyond its own graph, so it can be run again, or
+// be run before the previous step has settled the loss scale.
+struct StepLoss {
+  float gradient_scale = 1;  // The gradient of each term: the loss scale over the step's count of terms.
+  Tensor bins;               // The exact sum of the terms.
+};
+
+// What one block needs to run one microbatch. It outlives the graph that the forward builds.
+struct Pass {
+  const Runtime& runtime;
+  SavedTensors& saved;
+  WeightGradientQueue& queue;
+  const StepLoss& loss;
+  Microbatch microbatch;
+  RandomKey random;  // Of this block in this step.
+
+  const kernels::Kernels& kernels() const { return runtime.kernels; }
+  Tensor empty(at::IntArrayRef sizes, at::ScalarType type) const { return runtime.pool.empty(sizes, type); }
+  // None for none.
+  Tensor empty_like(const Tensor& tensor) const {
+    return tensor.defined() ? runtime.pool.empty_like(tensor) : tensor;
+  }
+  Saved save(const Tensor& tensor) const { return saved.save(tensor); }
+
+  // Adds fp32 terms to the step's loss.
+  void report(const Tensor& losses) const { runtime.optimizer_kernels.add_exactly(losses, loss.bins); }
+};
+
+// [..., H] as [rows, H]. None for none.
+inline Tensor as_rows(const Tensor& tensor) { return tensor.defined() ? tensor.flatten(0, -2) : tensor; }
+
+// For parameters that a layer may lack.
+inline bool trains(const Parameter* parameter) { return parameter != nullptr && parameter->trainable(); }
+inline Tensor weight_of(const Parameter* parameter) {
+  return parameter != nullptr ? parameter->weight() : Tensor();
+}
+
+}  // namespace fullbore::nn

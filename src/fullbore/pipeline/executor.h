@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "fullbore/nn/block.h"
+#include "fullbore/params/store.h"
+#include "fullbore/pipeline/links.h"
+#include "fullbore/pipeline/stage.h"
+#include "fullbore/schedule/program.h"
+
+namespace fullbore::pipeline {
+
+// What one action took. A B is recorded as its I and its W.
+struct Record {
+  schedule::Action action;
+  double start;  // After any wait for its inputs.
+  double end;
+  int64_t saved_bytes;  // What it added to the rank's saved tensors.
+};
+
+// Runs a rank's part of any lowered program that has its transfers.
+class Executor {
+ public:
+  // Collective. Later programs must place the blocks as this one does.
+  Executor(const nn::Model& model, const schedule::Program& program, const Runtime& runtime, Mesh& mesh,
+           ParameterStore& parameters);
+
+  // A step's actions may come in several calls. `random` is the step's key.
+  void run(std::span<const schedule::Action> actions, std::span<const nn::Microbatch> microbatches,
+           RandomKey random);
+  // Undoes the actions run so far in this step: forwards, and transfers that all complete.
+  void discard();
+  // Checks that the step has left nothing behind.
+  void finish_step() const;
+
+  nn::StepLoss& loss() { return workspace_.loss; }
+  Links& links() { return links_; }
+  double seconds_waited() const { return workspace_.mailboxes.seconds_waited(); }
+
+  // While recording, a GPU is waited for after each action.
+  void set_recording(bool recording) { recording_ = recording; }
+  std::vector<Record> take_records() { return std::exchange(records_, {}); }
+
+ private:
+  void perform(const schedule::Action& action, std::span<const nn::Microbatch> microbatches,
+               RandomKey random);
+
+  // Runs the work, and records it as `op`.
+  template <class Work>
+  void compute(schedule::Op op, const schedule::Action& action, const Work& work);
+
+  std::vector<int> rank_of_stage_;
+  ParameterStore& parameters_;
+  Links links_;
+  Workspace workspace_;
+  std::map<int, Stage> stages_;
+  bool recording_ = false;
+  std::vector<Record> records_;
+};
+
+}  // namespace fullbore::pipeline
