@@ -1,7 +1,9 @@
 // out[M, N] = a[M, K] b[K, N]. Each thread takes a rectangle of the output, and goes through it in *steps*. A
-// step packs a block of b that fits the L2 cache, and passes all the strips of a block of a over it, while it
-// prefetches what will be packed next. Only the cuts in K decide the order of a sum, and they depend on K
-// alone.
+// step packs a block of a, which stays in the L2 cache. Then it packs b one panel at a time, into L1, and
+// passes all the block's strips over that panel, while it prefetches whatever is packed next. So b, which is
+// usually a weight and cold, goes from memory to the registers without a stop.
+//
+// Only the cuts in K decide the order of a sum, and they depend on K alone.
 
 #include "fullbore/kernels/cpu/simd/targets.h"
 
@@ -10,7 +12,7 @@
 #include <hwy/foreach_target.h>
 
 #include <limits>
-#include <vector>
+#include <optional>
 
 #include "fullbore/kernels/cpu/parallel.h"
 #include "fullbore/kernels/cpu/simd/pack-inl.h"
@@ -20,19 +22,22 @@ HWY_BEFORE_NAMESPACE();
 namespace fullbore::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kMaxDepth = 512;
-constexpr int64_t kPackedBFloats = 48 * 1024L;
-// The rows and columns of a *region*, the part of the output whose sums are under way at once.
-constexpr int64_t kMaxRegion = 1024;
-// a is packed so many rows at a time, just before they are needed.
-constexpr int64_t kGroupRows = 8 * kStripRows;
+constexpr int64_t kMaxRows = 43 * kStripRows;
+constexpr int64_t kMaxDepth = 288;
+// The columns whose partial sums are kept from one step to the next.
+constexpr int64_t kMaxColumns = 1024;
+
+constexpr int64_t kTileFloats = kStripRows * kPanelColumns;
+
+struct Shape {
+  int64_t rows;
+  int64_t columns;
+};
 
 struct Step {
   Range rows;
   Range depth;
   Range columns;
-  int64_t region_column;
-  bool packs_a;  // Otherwise the step before has packed the same block.
 };
 
 // A block of a, as strips. They keep the orientation of the source, which spares a transposition.
@@ -42,176 +47,160 @@ class PackedStrips {
     return std::max(rows * row_stride(depth), Panels<kStripRows>::size_for(depth, rows));
   }
 
-  PackedStrips(const Matrix& source, int64_t depth, float* buffer)
-      : source_(source), rows_{buffer, row_stride(depth)}, columns_(buffer, depth) {}
-
-  void pack(Range rows) const {
-    const Matrix group = source_.from(rows.begin, 0);
-    if (source_.column_stride == 1)
-      return widen_rows(group, rows.size(), columns_.depth, rows_.from(rows.begin, 0));
-    pack_by_rows(group.transposed(), rows.size(),
-                 Panels<kStripRows>(columns_.at(rows.begin).data, columns_.depth));
+  PackedStrips(const Matrix& source, int64_t rows, int64_t depth, float* buffer)
+      : by_rows_(source.column_stride == 1), rows_{buffer, row_stride(depth)}, columns_(buffer, depth) {
+    if (by_rows_) {
+      widen_rows(source, rows, depth, rows_);
+    } else {
+      pack_by_rows(source.transposed(), rows, columns_);
+    }
   }
 
-  Strip at(int64_t row) const {
-    return source_.column_stride == 1 ? rows_.from(row, 0).strip() : columns_.at(row).transposed();
-  }
+  Strip first() const { return by_rows_ ? rows_.strip() : columns_.at(0).transposed(); }
+  int64_t spacing() const { return by_rows_ ? kStripRows * rows_.stride : columns_.spacing; }
 
  private:
-  static int64_t row_stride(int64_t depth) { return round_up(depth, kLineFloats) + kLineFloats; }
+  // An odd number of lines, which keeps a strip's rows in different cache sets.
+  static int64_t row_stride(int64_t depth) { return (ceil_div(depth, kLineFloats) | 1) * kLineFloats; }
 
-  Matrix source_;
+  bool by_rows_;
   Rows rows_;
   Panels<kStripRows> columns_;
 };
 
-HWY_INLINE void prefetch_tile(Array tile, int64_t stride, int64_t rows) {
-  const int64_t bytes = kPanelColumns * size_of(tile.type);
-  for (int64_t row = 0; row < rows; ++row) {
-    const char* first = (tile + row * stride).as<char>();
-    for (int64_t i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(first + i);
-    __builtin_prefetch(first + bytes - 1);
+template <class T>
+HWY_INLINE void prefetch_tile(const T* tile, int64_t stride, int64_t rows) {
+  for (int64_t row = 0; row < rows; ++row, tile += stride) {
+    for (int64_t i = 0; i < kPanelColumns; i += kLineBytes / sizeof(T)) __builtin_prefetch(tile + i);
+    __builtin_prefetch(tile + kPanelColumns - 1);
   }
 }
 
-// One thread's part of a product.
+// One thread's part of a product, whose output has elements of type T.
+template <class T>
 class Rectangle {
  public:
   Rectangle(const MatmulJob& job, Range rows, Range columns)
       : job_(job),
         rows_(rows),
-        columns_(columns),
         depth_{0, job.a.columns},
-        step_rows_(rows.piece_size(kMaxRegion, kStripRows)),
+        columns_(columns),
+        step_rows_(rows.piece_size(kMaxRows, kStripRows)),
         step_depth_(depth_.piece_size(kMaxDepth, kLineFloats)),
         one_pass_(depth_.size() <= step_depth_),
-        // Without partial sums to keep, a region can be as wide as it likes.
-        region_columns_(columns.piece_size(one_pass_ ? columns.size() : kMaxRegion, kPanelColumns)),
-        step_columns_(Range{0, region_columns_}.piece_size(std::min(kPackedBFloats / step_depth_, kMaxRegion),
-                                                           kPanelColumns)),
-        sums_in_output_(job.out.type == Type::Fp32 && !job.bias && columns.size() % kPanelColumns == 0 &&
-                        (!job.addend || (job.addend.data == job.out.data && one_pass_))) {
-    sums_.stride = (one_pass_ ? step_columns_ : region_columns_) + kLineFloats;
-    const auto [a, b, sums] =
-        scratch(PackedStrips::size_for(step_rows_, step_depth_),
-                Panels<kPanelColumns>::size_for(step_depth_, step_columns_),
-                (one_pass_ || sums_in_output_ ? kStripRows : step_rows_) * sums_.stride);
+        step_columns_(columns.piece_size(one_pass_ ? columns.size() : kMaxColumns, kPanelColumns)) {
+    const auto [a, b, sums] = scratch(PackedStrips::size_for(step_rows_, step_depth_),
+                                      Panels<kPanelColumns>::spacing_for(step_depth_),
+                                      one_pass_ ? kTileFloats : step_rows_ * step_columns_);
     packed_a_ = a;
     packed_b_ = b;
-    sums_.data = sums;
+    sums_ = sums;
   }
 
   void multiply() {
-    thread_local std::vector<Step> steps;
-    plan(steps);
-    for (size_t i = 0; i < steps.size(); ++i) take(steps[i], i + 1 < steps.size() ? &steps[i + 1] : nullptr);
+    for (std::optional<Step> step = step_at(rows_.begin, 0, columns_.begin); step;) {
+      const std::optional<Step> next = after(*step);
+      take(*step, next);
+      step = next;
+    }
   }
 
  private:
-  void plan(std::vector<Step>& steps) const {
-    steps.clear();
-    for (int64_t m = rows_.begin; m < rows_.end; m += step_rows_) {
-      for (int64_t first = columns_.begin; first < columns_.end; first += region_columns_) {
-        const Range region = columns_.piece(first, region_columns_);
-        // An empty sum takes one pass too.
-        for (int64_t k = 0; k == 0 || k < depth_.end; k += step_depth_) {
-          for (int64_t n = first; n < region.end; n += step_columns_) {
-            steps.push_back({rows_.piece(m, step_rows_), depth_.piece(k, step_depth_),
-                             region.piece(n, step_columns_), first, n == first});
-          }
-        }
+  Step step_at(int64_t row, int64_t depth, int64_t column) const {
+    return {rows_.piece(row, step_rows_), depth_.piece(depth, step_depth_),
+            columns_.piece(column, step_columns_)};
+  }
+
+  std::optional<Step> after(const Step& step) const {
+    if (step.depth.end < depth_.end) return step_at(step.rows.begin, step.depth.end, step.columns.begin);
+    if (step.rows.end < rows_.end) return step_at(step.rows.end, 0, step.columns.begin);
+    if (step.columns.end < columns_.end) return step_at(rows_.begin, 0, step.columns.end);
+    return std::nullopt;
+  }
+
+  Matrix a_of(const Step& step) const { return job_.a.from(step.rows.begin, step.depth.begin); }
+
+  Prefetcher panel_of(const Step& step, int64_t column) const {
+    return {job_.b.from(step.depth.begin, column), step.depth.size(),
+            step.columns.piece(column, kPanelColumns).size()};
+  }
+
+  void take(const Step& step, const std::optional<Step>& next) {
+    const PackedStrips strips(a_of(step), step.rows.size(), step.depth.size(), packed_a_);
+    if (next) lookahead_.later = {a_of(*next), next->rows.size(), next->depth.size()};
+
+    for (int64_t column = step.columns.begin; column < step.columns.end; column += kPanelColumns) {
+      const Range columns = step.columns.piece(column, kPanelColumns);
+      pack_panels(job_.b.from(step.depth.begin, column), columns.size(), {packed_b_, step.depth.size()});
+      if (columns.end < step.columns.end) {
+        lookahead_.sooner = panel_of(step, columns.end);
+      } else if (next) {
+        lookahead_.sooner = panel_of(*next, next->columns.begin);
       }
+      multiply_panel(step, strips, columns);
     }
   }
 
-  Matrix b_of(const Step& step) const { return job_.b.from(step.depth.begin, step.columns.begin); }
-
-  Prefetcher group_of_a(const Step* step, int64_t row) const {
-    if (step == nullptr || !step->packs_a) return {};
-    const Range group = step->rows.piece(step->rows.begin + row, kGroupRows);
-    return {job_.a.from(group.begin, step->depth.begin), group.size(), step->depth.size()};
-  }
-
-  void take(const Step& step, const Step* next) {
-    const PackedStrips strips(job_.a.from(step.rows.begin, step.depth.begin), step.depth.size(), packed_a_);
-    const Panels<kPanelColumns> panels(packed_b_, step.depth.size());
-    pack_panels(b_of(step), step.columns.size(), panels);
-    if (next != nullptr) lookahead_.later = {b_of(*next), next->depth.size(), next->columns.size()};
-
-    const Range rows{0, step.rows.size()};
-    for (int64_t row = 0; row < rows.end; row += kStripRows) {
-      if (row % kGroupRows == 0) {
-        const Range group = rows.piece(row, kGroupRows);
-        if (step.packs_a) strips.pack(group);
-        lookahead_.sooner = group.end < rows.end ? group_of_a(&step, group.end) : group_of_a(next, 0);
+  void multiply_panel(const Step& step, const PackedStrips& strips, Range columns) {
+    if (job_.bias)
+      widen_rows({job_.bias + columns.begin, 1, columns.size(), 0}, 1, kPanelColumns, {bias_.data()});
+    float* sums = one_pass_ ? sums_ : sums_ + (columns.begin - step.columns.begin) * step_rows_;
+    Strip strip = strips.first();
+    for (int64_t row = step.rows.begin; row < step.rows.end; row += kStripRows) {
+      const int64_t rows = step.rows.piece(row, kStripRows).size();
+      const int64_t corner = row * job_.b.columns + columns.begin;
+      // The first call is compiled for its constant shape.
+      if (HWY_LIKELY(rows == kStripRows && columns.size() == kPanelColumns)) {
+        advance_tile(step, strip, sums, {kStripRows, kPanelColumns}, corner);
+      } else {
+        advance_tile(step, strip, sums, {rows, columns.size()}, corner);
       }
-      multiply_strip(step, step.rows.piece(step.rows.begin + row, kStripRows), strips.at(row), panels);
+      strip.data += strips.spacing();
+      if (!one_pass_) sums += kTileFloats;
     }
   }
 
-  Rows sums_of(const Step& step, int64_t row) const {
-    if (sums_in_output_) return Rows{job_.out.as<float>(), job_.b.columns}.from(row, step.columns.begin);
-    return one_pass_ ? sums_ : sums_.from(row - step.rows.begin, step.columns.begin - step.region_column);
-  }
-
-  void multiply_strip(const Step& step, Range rows, const Strip& strip, const Panels<kPanelColumns>& panels) {
-    const Rows sums = sums_of(step, rows.begin);
-    const Write write = step.depth.begin > 0 || (sums_in_output_ && job_.addend) ? Write::Add : Write::Assign;
-    const bool finishes = !sums_in_output_ && step.depth.end == depth_.end;
-    const int64_t width = job_.b.columns;
-    const int64_t corner = rows.begin * width + step.columns.begin;
-
-    for (int64_t column = 0; column < step.columns.size(); column += kPanelColumns) {
-      const Rows tile = sums.from(0, column);
-      if (sums_in_output_ || !one_pass_) prefetch_tile({tile.data}, tile.stride, rows.size());
-      if (finishes) prefetch_tile(job_.out + (corner + column), width, rows.size());
-      if (finishes && job_.addend && job_.addend.data != job_.out.data) {
-        prefetch_tile(job_.addend + (corner + column), width, rows.size());
+  HWY_INLINE void advance_tile(const Step& step, const Strip& strip, float* sums, Shape shape,
+                               int64_t corner) {
+    const bool finishes = step.depth.end == depth_.end;
+    for (int64_t i = 0; i < kTileFloats; i += kLineFloats) __builtin_prefetch(sums + i);
+    if (finishes) {
+      prefetch_tile(job_.out.as<T>() + corner, job_.b.columns, shape.rows);
+      if (job_.addend && job_.addend.data != job_.out.data) {
+        prefetch_tile(job_.addend.as<T>() + corner, job_.b.columns, shape.rows);
       }
-      multiply_tile(strip, rows.size(), panels.at(column), panels.depth, write, tile, &lookahead_);
     }
-    if (finishes) finish(sums, rows, step.columns);
+    multiply_tile(strip, shape.rows, {packed_b_, kPanelColumns}, step.depth.size(),
+                  step.depth.begin == 0 ? Write::Assign : Write::Add, {sums, kPanelColumns}, &lookahead_);
+    if (finishes) finish({sums, kPanelColumns}, shape, corner);
   }
 
-  // The epilogue.
-  void finish(Rows sums, Range rows, Range columns) const {
-    if (job_.bias) add_bias(sums, rows.size(), columns);
-    with_type(job_.out.type, [&]<class T>(T) HWY_ATTR {
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        const float* sum = sums[row - rows.begin];
-        const T* addend = (job_.addend + (row * job_.b.columns + columns.begin)).as<T>();
-        T* out = (job_.out + (row * job_.b.columns + columns.begin)).as<T>();
-        for_each_vector(columns.size(), [=](int64_t i, auto lanes) HWY_ATTR {
-          store(addend == nullptr ? load(sum + i) : load(sum + i) + load(addend + i, lanes), out + i, lanes);
-        });
+  // The epilogue of one tile.
+  HWY_INLINE void finish(Rows sums, Shape shape, int64_t corner) const {
+    const int64_t stride = job_.b.columns;
+    const float* bias = job_.bias ? bias_.data() : nullptr;
+    const T* addend = job_.addend ? job_.addend.as<T>() + corner : nullptr;
+    T* out = job_.out.as<T>() + corner;
+    for_each_vector(shape.columns, [=](int64_t i, auto lanes) HWY_ATTR {
+      for (int64_t row = 0; row < shape.rows; ++row) {
+        Floats sum = load(sums[row] + i);
+        if (bias != nullptr) sum = sum + load(bias + i);
+        if (addend != nullptr) sum = sum + load(addend + row * stride + i, lanes);
+        store(sum, out + row * stride + i, lanes);
       }
-    });
-  }
-
-  void add_bias(Rows sums, int64_t rows, Range columns) const {
-    with_type(job_.bias.type, [&]<class T>(T) HWY_ATTR {
-      for_each_vector(columns.size(), [&](int64_t i, auto lanes) HWY_ATTR {
-        const Floats bias = load(job_.bias.as<T>() + columns.begin + i, lanes);
-        for (int64_t row = 0; row < rows; ++row) store(load(sums[row] + i) + bias, sums[row] + i);
-      });
     });
   }
 
   const MatmulJob& job_;
-  Range rows_, columns_, depth_;
+  Range rows_, depth_, columns_;
   int64_t step_rows_, step_depth_;
   bool one_pass_;
-  int64_t region_columns_, step_columns_;
-  bool sums_in_output_;  // Tiles go straight to the output, and there is no epilogue.
+  int64_t step_columns_;
   float* packed_a_;
   float* packed_b_;
-  Rows sums_{};
+  float* sums_;  // Tile after tile, in the order of their use. One pass needs only one.
+  std::array<float, kPanelColumns> bias_{};
   Lookahead lookahead_;
-};
-
-struct Shape {
-  int64_t rows;
-  int64_t columns;
 };
 
 // The rectangle, one a thread, that is done soonest.
@@ -241,11 +230,13 @@ void matmul(const MatmulJob& job) {
   const Shape share = share_of(job);
   const int64_t across = ceil_div(columns.size(), share.columns);
   parallel_for(ceil_div(rows.size(), share.rows) * across, 1, [&](int64_t begin, int64_t end) HWY_ATTR {
-    for (int64_t i = begin; i < end; ++i) {
-      Rectangle(job, rows.piece(i / across * share.rows, share.rows),
-                columns.piece(i % across * share.columns, share.columns))
-          .multiply();
-    }
+    with_type(job.out.type, [&]<class T>(T) HWY_ATTR {
+      for (int64_t i = begin; i < end; ++i) {
+        Rectangle<T>(job, rows.piece(i / across * share.rows, share.rows),
+                     columns.piece(i % across * share.columns, share.columns))
+            .multiply();
+      }
+    });
   });
 }
 

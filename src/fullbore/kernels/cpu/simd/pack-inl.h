@@ -19,14 +19,31 @@ HWY_INLINE Floats load_up_to(const T* from, int64_t left) {
   return HWY_LIKELY(left >= kLanes) ? load(from) : load(from, std::max<int64_t>(left, 0));
 }
 
+// Calls body(row, elements) for the first rows of a row-major matrix. The body must capture by value: a
+// vector store may alias anything, so whatever is behind a reference would be read again after each one.
+template <class Body>
+HWY_INLINE void for_each_row(const Matrix& matrix, int64_t rows, const Body& body) {
+  with_type(matrix.data.type, [&]<class T>(T) HWY_ATTR {
+    const Body own = body;
+    const T* elements = matrix.data.as<T>();
+    const int64_t stride = matrix.row_stride;
+    for (int64_t row = 0, end = rows; row < end; ++row, elements += stride) own(row, elements);
+  });
+}
+
+// The CPU does not foresee the jump from one row to the next.
+inline constexpr int64_t kRowsAhead = 4;
+
 // Copies the first rows and columns of a row-major matrix, in whole vectors. Past its last column come zeros.
 inline void widen_rows(const Matrix& matrix, int64_t rows, int64_t columns, Rows to) {
-  with_type(matrix.data.type, [&, matrix]<class T>(T) HWY_ATTR {
-    for (int64_t row = 0; row < rows; ++row) {
-      const T* from = matrix.data.as<T>() + row * matrix.row_stride;
-      for (int64_t i = 0; i < columns; i += kLanes)
-        store(load_up_to(from + i, matrix.columns - i), to[row] + i);
+  const int64_t whole = std::min(columns, matrix.columns) / kLineFloats * kLineFloats;
+  const int64_t ahead = kRowsAhead * matrix.row_stride;
+  for_each_row(matrix, rows, [=, width = matrix.columns](int64_t row, const auto* from) HWY_ATTR {
+    for (int64_t line = 0; line < whole; line += kLineFloats) {
+      __builtin_prefetch(from + ahead + line);
+      for (int64_t i = 0; i < kLineFloats; i += kLanes) store(load(from + line + i), to[row] + line + i);
     }
+    for (int64_t i = whole; i < columns; i += kLanes) store(load_up_to(from + i, width - i), to[row] + i);
   });
 }
 
@@ -107,17 +124,27 @@ struct Panels {
 // vectors, each of its rows overwrites the excess of the row before.
 template <int64_t kWidth>
 void pack_by_rows(const Matrix& matrix, int64_t columns, Panels<kWidth> panels) {
-  with_type(matrix.data.type, [&, matrix]<class T>(T) HWY_ATTR {
-    for (int64_t row = 0; row < panels.depth; ++row) {
-      const T* from = matrix.data.as<T>() + row * matrix.row_stride;
+  constexpr int64_t kRead = round_up(kWidth, kLanes);
+  // The columns of the panels whose vectors all lie within the matrix.
+  const int64_t inside =
+      std::clamp<int64_t>((matrix.columns - kRead + kWidth) / kWidth * kWidth, 0, round_up(columns, kWidth));
+  const int64_t ahead = kRowsAhead * matrix.row_stride;
+  if (inside == kWidth) {
+    for_each_row(matrix, panels.depth, [=](int64_t row, const auto* from) HWY_ATTR {
+      for (int64_t i = 0; i < kWidth; i += kLanes) store(load(from + i), panels.at(0)[row] + i);
+    });
+  } else if (inside > 0) {
+    for_each_row(matrix, panels.depth, [=](int64_t row, const auto* from) HWY_ATTR {
       float* to = panels.at(0)[row];
-      for (int64_t column = 0; column < columns; column += kWidth, to += panels.spacing) {
-        for (int64_t i = 0; i < kWidth; i += kLanes) {
-          store(load_up_to(from + column + i, matrix.columns - column - i), to + i);
-        }
+      for (int64_t column = 0; column < inside; column += kWidth, to += panels.spacing) {
+        __builtin_prefetch(from + ahead + column);
+        for (int64_t i = 0; i < kWidth; i += kLanes) store(load(from + column + i), to + i);
       }
-    }
-  });
+    });
+  }
+  for (int64_t column = inside; column < columns; column += kWidth) {
+    widen_rows(matrix.from(0, column), panels.depth, kWidth, panels.at(column));
+  }
 }
 
 // The same from a column-major matrix.

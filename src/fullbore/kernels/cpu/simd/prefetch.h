@@ -27,12 +27,12 @@ class Prefetcher {
 
   void fetch_line() {
     if (offset_ < run_bytes_) {
-      __builtin_prefetch(run_ + offset_, 0, 2);
+      __builtin_prefetch(run_ + offset_);
       offset_ += kLineBytes;
       return;
     }
     // A run that does not start on a line's border reaches into one more.
-    __builtin_prefetch(run_ + run_bytes_ - 1, 0, 2);
+    __builtin_prefetch(run_ + run_bytes_ - 1);
     offset_ = 0;
     run_ += stride_;
     --runs_left_;
