@@ -3,8 +3,8 @@
     python benchmarks/moment_codes.py TEXT [--steps N] [--seeds N] [--beta2 B]
 
 Runs with one seed share their initial weights and batches, so a code is judged by its difference from fp32
-moments. A small model forgives much, so the table also has the update error: the distance of a step from the one
-that fp32 moments would take after the same gradients, relative to its length.
+moments. A small model forgives much, so the table also has the update error: the distance of a step from
+the one that fp32 moments would take after the same gradients, relative to its length.
 
 The storage is that of src/fullbore/kernels/adamw_step.h: a sign, seven bits, and a scale a tile.
 """

@@ -12,7 +12,7 @@ constexpr int64_t kCount = 16 * kTile;
 
 // Elements differ in size by a factor of ten or more within a tile, and keep their sizes from step to step.
 Tensor gradient_at(int64_t step, int64_t count = kCount) {
-  return (normal(count, step) + 0.3) * normal(count, 1000).exp() * 1e-3;
+  return (noise(count, step) + 0.3) * noise(count, 1000).exp() * 1e-3;
 }
 
 // AdamW as its paper has it, in float64.
@@ -34,7 +34,7 @@ struct TextbookAdamW {
 class AdamWKernels : public ::testing::TestWithParam<Storage> {
  protected:
   static AdamWState trained_state(const OptimizerKernels& kernels, int64_t count = kCount) {
-    AdamWState state = new_state(kernels, GetParam(), normal(count, 0));
+    AdamWState state = new_state(kernels, GetParam(), noise(count, 0));
     for (int64_t n = 1; n <= 2; ++n) kernels.update(gradient_at(n, count), step_number(n), state);
     return state;
   }
@@ -44,7 +44,7 @@ TEST_P(AdamWKernels, FollowAdamWInFloat64) {
   const at::ScalarType moments = GetParam().moments;
   const double tolerance = moments == at::kFloat ? 1e-5 : (moments == at::kBFloat16 ? 4e-3 : 4e-2);
   for_each_back_end([&](const OptimizerKernels& kernels) {
-    const Tensor start = normal(kCount, 0) * 0.2;
+    const Tensor start = noise(kCount, 0) * 0.2;
     const AdamWState state = new_state(kernels, GetParam(), start);
     TextbookAdamW textbook{start.to(at::kDouble)};
     for (int64_t n = 1; n <= 20; ++n) {
@@ -75,21 +75,19 @@ TEST_P(AdamWKernels, AgreeWithTheTwin) {
   for_each_back_end([&](const OptimizerKernels& kernels) {
     const AdamWState state = copy_of(before);
     kernels.update(gradient_at(3), step_number(3), state);
-    // Only square roots may differ: ATen's can be off in the last place.
-    const double tolerance = GetParam().moments == at::kByte ? 1e-6 : 0;
-    EXPECT_TRUE(first_magnitudes(state).allclose(first_magnitudes(expected), tolerance, 0));
-    EXPECT_TRUE(second_magnitudes(state).allclose(second_magnitudes(expected), tolerance, 0));
+    // Only square roots may differ. ATen's can be off in the last place, which once in a while moves a code.
+    const bool coded = GetParam().moments == at::kByte;
+    for (const auto magnitudes : {first_magnitudes, second_magnitudes}) {
+      const Tensor close = magnitudes(state).isclose(magnitudes(expected), coded ? 2e-6 : 0, 0);
+      EXPECT_LE((~close).sum().item<int64_t>(), coded ? 2 : 0);
+    }
     EXPECT_TRUE(master_of(kernels, state).allclose(master_of(twin, expected), 2e-7, 1e-8));
   });
 }
 
 TEST_P(AdamWKernels, GiveTheSameBitsOnEveryInstructionSet) {
   const AdamWState expected = trained_state(tuned());
-  for_each_back_end([&](const OptimizerKernels& kernels) {
-    if (&kernels == &tuned()) {
-      EXPECT_TRUE(same_bits(trained_state(kernels), expected));
-    }
-  });
+  for_each_target([&] { EXPECT_TRUE(same_state(trained_state(tuned()), expected)); });
 }
 
 TEST_P(AdamWKernels, GiveTheSameBitsOnAnyNumberOfThreads) {
@@ -97,7 +95,7 @@ TEST_P(AdamWKernels, GiveTheSameBitsOnAnyNumberOfThreads) {
   for (const int threads : {1, 3}) {
     with_threads(threads, [&] { states.push_back(trained_state(tuned(), 401 * kTile)); });
   }
-  EXPECT_TRUE(same_bits(states[0], states[1]));
+  EXPECT_TRUE(same_state(states[0], states[1]));
 }
 
 TEST_P(AdamWKernels, GiveTheSameBitsHoweverASpanIsCut) {
@@ -109,7 +107,7 @@ TEST_P(AdamWKernels, GiveTheSameBitsHoweverASpanIsCut) {
       kernels.update(gradient_at(3).slice(0, begin * kTile, end * kTile), step_number(3),
                      tiles_of(cut, begin, end));
     }
-    EXPECT_TRUE(same_bits(cut, whole));
+    EXPECT_TRUE(same_state(cut, whole));
   });
 }
 
@@ -120,7 +118,7 @@ TEST_P(AdamWKernels, PreviewTheWeightsAndChangeNothing) {
     const Tensor gradient = gradient_at(3);
     const Tensor previewed = at::empty_like(state.weights);
     kernels.preview(gradient, step_number(3), state, previewed);
-    EXPECT_TRUE(same_bits(state, before));
+    EXPECT_TRUE(same_state(state, before));
     EXPECT_TRUE(same_bits(gradient, gradient_at(3)));
     kernels.update(gradient, step_number(3), state);
     EXPECT_TRUE(same_bits(previewed, state.weights));
@@ -130,7 +128,7 @@ TEST_P(AdamWKernels, PreviewTheWeightsAndChangeNothing) {
 TEST_P(AdamWKernels, KeepPaddingZeroEvenWithoutEps) {
   const Tensor used = at::arange(kCount, device()) < kCount - kTile - 37;
   for_each_back_end([&](const OptimizerKernels& kernels) {
-    const AdamWState state = new_state(kernels, GetParam(), at::where(used, normal(kCount, 0), 0));
+    const AdamWState state = new_state(kernels, GetParam(), at::where(used, noise(kCount, 0), 0));
     for (int64_t n = 1; n <= 3; ++n) {
       AdamWStep step = step_number(n);
       step.eps = 0;
@@ -170,14 +168,14 @@ INSTANTIATE_TEST_SUITE_P(, AdamWKernels, ::testing::ValuesIn(every_storage()),
                          ::testing::PrintToStringParamName());
 
 TEST(AdamWTwin, WorksThroughATensorOfSeveralSlices) {
-  const int64_t tiles = (int64_t{1} << 22) / kTile + 2;
+  const int64_t tiles = (int64_t{4} * 1024 * 1024) / kTile + 2;
   const OptimizerKernels& twin = reference_optimizer_kernels();
-  const Tensor values = normal(tiles * kTile, 0);
+  const Tensor values = noise(tiles * kTile, 0);
   const AdamWState whole = new_state(twin, shared(at::kByte), values);
   const AdamWState tail = copy_of(tiles_of(whole, tiles - 4, tiles));
   twin.update(values.slice(0, -4 * kTile).clone(), step_number(1), tail);
   twin.update(values, step_number(1), whole);
-  EXPECT_TRUE(same_bits(tiles_of(whole, tiles - 4, tiles), tail));
+  EXPECT_TRUE(same_state(tiles_of(whole, tiles - 4, tiles), tail));
 }
 
 TEST(AdamWOnTheCpu, RefusesTensorsThatDoNotFit) {

@@ -8,7 +8,7 @@ namespace {
 
 Tensor floats_with_bits(const Tensor& bits) { return bits.to(at::kInt).view(at::kFloat).to(device()); }
 
-bool is_nan(uint32_t bits) { return (bits & 0x7fffffff) > 0x7f800000; }
+bool is_nan(uint32_t bits) { return (bits & 0x7fffffffU) > 0x7f800000; }
 
 uint32_t nearest_even(uint32_t bits) {
   const uint32_t upper = bits / 0x10000;
@@ -24,7 +24,7 @@ uint32_t nearest_even(uint32_t bits) {
   const auto* weights = static_cast<const uint16_t*>(on_host[1].data_ptr());
   const auto* joined = static_cast<const uint32_t*>(on_host[2].data_ptr());
   for (int64_t i = 0, count = master.numel(); i < count; ++i) {
-    if (is_nan(given[i]) ? is_nan(uint32_t{weights[i]} << 16) && is_nan(joined[i])
+    if (is_nan(given[i]) ? is_nan(uint32_t{weights[i]} << 16U) && is_nan(joined[i])
                          : weights[i] == nearest_even(given[i]) && joined[i] == given[i]) {
       continue;
     }
@@ -35,9 +35,9 @@ uint32_t nearest_even(uint32_t bits) {
   return ::testing::AssertionSuccess();
 }
 
-// About a minute; run it with --gtest_also_run_disabled_tests.
+// Slow; run it with --gtest_also_run_disabled_tests.
 TEST(SharedMasterSweep, DISABLED_SplitsAndJoinsEveryPattern) {
-  constexpr int64_t kChunk = 1 << 16;
+  constexpr int64_t kChunk = 0x10000;
   const Tensor lower = at::arange(kChunk, at::kInt);
   const AdamWState state = new_state(tuned(), shared(at::kByte), floats_with_bits(lower));
   for (int64_t upper = -0x8000; upper < 0x8000; ++upper) {
@@ -49,7 +49,7 @@ class SharedMaster : public ::testing::TestWithParam<at::ScalarType> {
  protected:
   // Halfway between two bf16s, of which the nearer to zero is even for about half of them.
   static Tensor ties(int64_t count) {
-    return floats_with_bits(normal(count, 0).to(at::kBFloat16).to(at::kFloat).view(at::kInt) + 0x8000);
+    return floats_with_bits(noise(count, 0).to(at::kBFloat16).to(at::kFloat).view(at::kInt) + 0x8000);
   }
 };
 
@@ -66,8 +66,8 @@ TEST_P(SharedMaster, SplitsAndJoinsEveryEdge) {
 
 TEST_P(SharedMaster, IsStoredWithoutChangingTheMoments) {
   for_each_back_end([&](const OptimizerKernels& kernels) {
-    const AdamWState state = new_state(kernels, shared(GetParam()), normal(kTile, 1));
-    kernels.update(normal(kTile, 2), step_number(1), state);
+    const AdamWState state = new_state(kernels, shared(GetParam()), noise(kTile, 1));
+    kernels.update(noise(kTile, 2), step_number(1), state);
     const AdamWState before = copy_of(state);
     EXPECT_TRUE(splits_and_joins(kernels, state, ties(kTile)));
     EXPECT_TRUE(same_bits(state.first.values, before.first.values));
@@ -89,7 +89,7 @@ TEST_P(SharedMaster, GivesTheBitsOfASeparateOne) {
       step.gradient_scale = n % 7 == 0 ? 0.37F : 1;
       // Until decay begins, the ties among the idle elements have to last under a zero moment.
       if (n <= 100) step.weight_decay = 0;
-      const Tensor gradient = normal(kCount, n) * live;
+      const Tensor gradient = noise(kCount, n) * live;
       kernels.update(gradient.clone(), step, joined);
       kernels.update(gradient, step, apart);
       ASSERT_TRUE(same_bits(master_of(kernels, joined), apart.master)) << "at step " << n;

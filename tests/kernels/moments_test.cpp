@@ -9,7 +9,7 @@ namespace {
 class Moments : public ::testing::TestWithParam<at::ScalarType> {
  protected:
   static AdamWState one_tile(const OptimizerKernels& kernels) {
-    return new_state(kernels, plain(GetParam()), normal(kTile, 0));
+    return new_state(kernels, plain(GetParam()), noise(kTile, 0));
   }
 };
 
@@ -41,7 +41,7 @@ TEST_P(Moments, NeverHaveAZeroSecondUnderALiveFirst) {
       const Tensor sizes = at::logspace(-25, 0, tiles * kTile, 10, device());
       const AdamWState state = new_state(kernels, plain(GetParam()), at::zeros_like(sizes));
       for (int64_t n = 1; n <= 20; ++n) {
-        kernels.update(sizes * normal(sizes.numel(), n), step_number(n), state);
+        kernels.update(sizes * noise(sizes.numel(), n), step_number(n), state);
         ASSERT_FALSE(((first_magnitudes(state) > 0) & (second_magnitudes(state) == 0)).any().item<bool>());
       }
       EXPECT_LT(state.weights.abs().max().item<float>(), 20 * step_number(1).lr);
@@ -55,7 +55,7 @@ TEST_P(Moments, FadeToZeroAndNeverBecomeDenormal) {
     AdamWStep step = step_number(1);
     step.beta1 = 0.3;
     step.beta2 = 0.4;
-    kernels.update(normal(kTile, 1), step, state);
+    kernels.update(noise(kTile, 1), step, state);
     for (step.number = 2; step.number < 110; ++step.number) {
       kernels.update(at::zeros({kTile}, device()), step, state);
       const Tensor values = at::cat({state.first.values, state.second.values}).to(at::kFloat).abs();

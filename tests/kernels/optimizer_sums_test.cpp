@@ -24,7 +24,7 @@ GradientTally tally_of(const OptimizerKernels& kernels, at::TensorList parts) {
   return tally;
 }
 
-Tensor wide_gradient(int64_t tiles) { return normal(tiles * kTile, 1) * normal(tiles * kTile, 2).exp(); }
+Tensor wide_gradient(int64_t tiles) { return noise(tiles * kTile, 1) * noise(tiles * kTile, 2).exp(); }
 
 TEST(AddExactly, LosesNothingToCancellation) {
   const float denormal = 3 * std::numeric_limits<float>::denorm_min();

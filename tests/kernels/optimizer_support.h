@@ -11,8 +11,8 @@
 #include <ostream>
 #include <vector>
 
-#include "fullbore/kernels/cpu/simd/targets.h"
 #include "fullbore/kernels/optimizer_kernels.h"
+#include "kernels/oracle.h"
 #include "support/device.h"
 
 namespace fullbore::kernels::optimizer_testing {
@@ -45,12 +45,7 @@ inline void for_each_back_end(const std::function<void(const OptimizerKernels&)>
     body(reference_optimizer_kernels());
   }
   if (&tuned() == &reference_optimizer_kernels()) return;
-  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    SCOPED_TRACE(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    body(tuned());
-    hwy::SetSupportedTargetsForTest(0);
-  }
+  for_each_target([&] { body(tuned()); });
 }
 
 inline void with_threads(int threads, const std::function<void()>& body) {
@@ -60,7 +55,8 @@ inline void with_threads(int threads, const std::function<void()>& body) {
   at::set_num_threads(before);
 }
 
-inline Tensor normal(int64_t count, uint64_t seed) {
+// The same numbers whenever the seed is the same.
+inline Tensor noise(int64_t count, uint64_t seed) {
   return at::randn({count}, at::detail::createCPUGenerator(seed)).to(device());
 }
 
@@ -119,10 +115,7 @@ inline Tensor bytes_of(const AdamWState& state) {
   return at::cat(parts);
 }
 
-template <class T>
-bool same_bits(const T& a, const T& b) {
-  return bytes_of(a).equal(bytes_of(b));
-}
+inline bool same_state(const AdamWState& a, const AdamWState& b) { return bytes_of(a).equal(bytes_of(b)); }
 
 // A moment's magnitudes in float64.
 inline Tensor magnitudes_of(const Moment& moment, int power) {

@@ -11,7 +11,7 @@ namespace fullbore::kernels {
 namespace {
 
 // Work goes slice by slice, so that temporaries do not grow with the model.
-constexpr int64_t kSlice = int64_t{1} << 22;
+constexpr int64_t kSlice = int64_t{4} * 1024 * 1024;
 static_assert(kSlice % kTile == 0);
 
 struct Slice {

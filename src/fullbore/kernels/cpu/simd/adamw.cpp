@@ -13,7 +13,7 @@ HWY_BEFORE_NAMESPACE();
 namespace fullbore::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-// The start of the tile to prefetch. The hardware loses track of five streams that advance in bursts.
+// The start of the tile to prefetch. The hardware's own prefetching falls behind these loops.
 HWY_INLINE int64_t ahead_of(int64_t tile, TileRange tiles) {
   return std::min(tile + 4, tiles.end - 1) * kTile;
 }
@@ -126,6 +126,7 @@ HWY_NOINLINE void preview_planes(const float* gradient, const AdamWStep& step, P
 int64_t measure(const float* gradient, TileRange tiles, std::span<int64_t, exact_sum::kBins> bins) {
   int64_t zeros = 0;
   for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+    for (int64_t i = 0; i < kTile; i += kLanes) hwy::Prefetch(gradient + ahead_of(tile, tiles) + i);
     exact_sum::add(bins, sum_of_squares(gradient + tile * kTile));
     zeros += count_zeros(gradient + tile * kTile);
   }

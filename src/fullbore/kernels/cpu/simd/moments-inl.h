@@ -33,7 +33,7 @@ class Tile {
 class Dither {
  public:
   explicit Dither(const AdamWStep& step) {
-    for (uint32_t i = 0; i < kTile; ++i) values_[i] = (dither_phase(step) + kDitherStride * i) >> 16;
+    for (uint32_t i = 0; i < kTile; ++i) values_[i] = (dither_phase(step) + kDitherStride * i) >> 16U;
   }
 
   HWY_INLINE Words upper_half(Floats x, int64_t i) const {
