@@ -85,10 +85,9 @@ TEST_F(Processes, MessagesFarLargerThanTheRingsArriveWhole) {
   const auto rank_body = [&](int rank) {
     const Group group = connect(rank, 2);
     std::vector<int> values = counting(kCount, 7 * rank);
-    const int64_t before = testing::resident_set_bytes();
     rank == 1 ? group.send(view_of(values), 0) : group.receive(view_of(values), 1);
     group.all_reduce(view_of(values));
-    EXPECT_LT(testing::resident_set_bytes() - before, 24 << 20);
+    EXPECT_LT(testing::status_bytes("RssShmem"), 10 << 20);
     EXPECT_TRUE(std::ranges::all_of(values, [next = 7](int value) mutable { return value == 2 * next++; }));
   };
   ChildProcess peer([&] { rank_body(1); });

@@ -155,9 +155,9 @@ TEST_F(Tokens, AFilePast4GiBIsReadAndCheckedToItsEnd) {
 
 TEST_F(Tokens, CheckingLeavesTheFileOutOfTheResidentSet) {
   const TokenFile file(sparse_file(64 << 20, ""), 1000, 8);
-  const int64_t before = testing::resident_set_bytes();
+  const int64_t before = testing::status_bytes("VmRSS");
   file.check_ids();
-  EXPECT_LT(testing::resident_set_bytes() - before, 16 << 20);
+  EXPECT_LT(testing::status_bytes("VmRSS") - before, 16 << 20);
 }
 
 TEST_F(Tokens, SamplesOverlapByOneAndRunAcrossFilesAndEpochs) {

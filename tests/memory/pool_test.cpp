@@ -48,13 +48,13 @@ TEST(Pool, ABufferServesOnlySizesNearItsOwn) {
 TEST(Pool, TrimKeepsWhatEachStepUsesAndReturnsTheRest) {
   const Pool pool(at::kCPU);
   pool.empty({32 << 20}, at::kByte).fill_(1);
-  const int64_t before = testing::resident_set_bytes();
+  const int64_t before = testing::status_bytes("VmRSS");
   for (int step = 0; step < 3; ++step) {
     pool.empty({1000}, at::kFloat);
     pool.trim();
   }
   EXPECT_EQ(pool.system_allocations(), 2);
-  EXPECT_GT(before - testing::resident_set_bytes(), 24 << 20);
+  EXPECT_GT(before - testing::status_bytes("VmRSS"), 24 << 20);
 }
 
 TEST(Pool, ATensorOutlivesIt) {

@@ -11,6 +11,7 @@
 #include <fstream>
 #include <functional>
 #include <stdexcept>
+#include <string>
 #include <utility>
 
 namespace fullbore::testing {
@@ -57,11 +58,13 @@ class ChildProcess {
   pid_t id_;
 };
 
-inline int64_t resident_set_bytes() {
-  int64_t mapped_pages = 0;
-  int64_t resident_pages = 0;
-  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-  return resident_pages * ::sysconf(_SC_PAGESIZE);
+// A figure of /proc/self/status that is given in kB, such as VmRSS or RssShmem.
+inline int64_t status_bytes(const std::string& name) {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(name + ":")) return std::stoll(line.substr(name.size() + 1)) * 1024;
+  }
+  throw std::runtime_error("/proc/self/status has no " + name);
 }
 
 }  // namespace fullbore::testing

@@ -40,6 +40,7 @@ struct Group::Connection {
  private:
   struct Waiter;
 
+  // False if the wait was aborted.
   bool finish_transfer(const Work& work);
   bool finish_collective(const Work& work);
 

@@ -71,8 +71,11 @@ void Group::Connection::call(const char* operation, std::optional<int> peer,
     if (!aborted_at()) {
       const Work work = start();
       // A GPU's back end only queues, and our own has finished already.
-      const bool blocks = reachable_.is_cpu() && !work->isCompleted();
-      if (!blocks ? work->wait() : peer ? finish_transfer(work) : finish_collective(work)) return;
+      if (!reachable_.is_cpu() || work->isCompleted()) {
+        work->wait();
+        return;
+      }
+      if (peer ? finish_transfer(work) : finish_collective(work)) return;
     }
   } catch (const InternalError&) {
     throw;

@@ -89,7 +89,7 @@ void TokenFile::decode(int64_t first, std::span<int64_t> ids) const {
     const auto id =
         +load<Id>(start + i * sizeof(Id), big_endian);  // Promoted, so that a byte prints as a number.
     if (static_cast<uint64_t>(id) >= limit) [[unlikely]] {
-      throw UserError(cat(path_.string(), " has the id ", +id, " at position ", first + i,
+      throw UserError(cat(path_.string(), " has the id ", id, " at position ", first + i,
                           ", outside the model's vocabulary of ", vocabulary_,
                           ". Was it made with another tokenizer?"));
     }
