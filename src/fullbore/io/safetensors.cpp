@@ -117,8 +117,7 @@ Entry parse_entry(const std::string& name, const Json& fields, const std::string
 
 void check_metadata(const Json& metadata, const std::string& source) {
   const auto is_string = [](const Json& value) { return value.is_string(); };
-  FULLBORE_REQUIRE(metadata.is_null() ||
-                       (metadata.is_object() && std::all_of(metadata.begin(), metadata.end(), is_string)),
+  FULLBORE_REQUIRE(metadata.is_null() || (metadata.is_object() && std::ranges::all_of(metadata, is_string)),
                    source, ": ", kMetadata, " must map names to strings.");
 }
 

@@ -40,7 +40,7 @@ bool is_other_format(const std::string& name) {
 bool stays_inside(const std::string& name) {
   const fs::path path(name);
   return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
-         std::find(path.begin(), path.end(), "..") == path.end();
+         std::ranges::count(path, fs::path("..")) == 0;
 }
 
 std::vector<std::span<const TensorInfo>> split(std::span<const TensorInfo> tensors, int64_t max_shard_bytes) {
