@@ -40,7 +40,7 @@ void check(const Costs& costs, int stages) {
     FULLBORE_REQUIRE(std::isfinite(time.total()) && time.forward >= 0 && time.input >= 0 && time.weight >= 0,
                      "the times of F, I and W must be finite and not negative, but are ", to_string(time));
     const bool returns_all =
-        std::isfinite(memory.total()) && std::abs(memory.total()) <= 1e-9 * (memory.forward - memory.weight);
+        std::isfinite(memory.total()) && std::abs(memory.total()) <= 1e-12 * (memory.forward - memory.weight);
     FULLBORE_REQUIRE(
         returns_all && memory.forward >= 0 && memory.weight <= 0,
         "F must take memory, W must free it, and F, I and W must add up to zero (as in 2,-1,-1), "

@@ -26,11 +26,11 @@ struct Cell {
   std::string_view text;
   int row;  // From 1, as an editor counts.
   int column;
+  int rank;  // Rows without a filled cell are no ranks.
 };
 
 struct Entry {
   Action action;
-  int rank;
   Cell cell;
 };
 
@@ -68,7 +68,10 @@ std::vector<Cell> filled_cells(std::string_view text) {
   std::vector<Cell> cells;
   for (int row = 1, column = 1; !text.empty();) {
     const std::string_view content = trim(take_until(text, ",\r\n"));
-    if (!content.empty()) cells.push_back({content, row, column});
+    if (!content.empty()) {
+      const int rank = cells.empty() ? 0 : cells.back().rank + (cells.back().row == row ? 0 : 1);
+      cells.push_back({content, row, column, rank});
+    }
     if (text.empty()) break;
     const bool ends_row = text.front() != ',';
     row += ends_row ? 1 : 0;
@@ -114,15 +117,11 @@ std::vector<std::string_view> split_overlap(std::string_view text) {
   return {trim(first), trim(text.substr(text.empty() ? 0 : 1))};
 }
 
-// Rows without a filled cell are no ranks.
 std::vector<Entry> parse_entries(const std::vector<Cell>& cells) {
   std::vector<Entry> entries;
-  int rank = -1;
-  int row = 0;
   for (const Cell& cell : cells) {
-    if (std::exchange(row, cell.row) != cell.row) ++rank;
     for (const std::string_view text : split_overlap(cell.text)) {
-      if (const auto action = parse_action(text, cell)) entries.push_back({*action, rank, cell});
+      if (const auto action = parse_action(text, cell)) entries.push_back({*action, cell});
     }
   }
   return entries;
@@ -131,11 +130,11 @@ std::vector<Entry> parse_entries(const std::vector<Cell>& cells) {
 // A whole program has two entries or more for each stage and microbatch. One that is a little short is left
 // to the verifier, which says what is missing; numbers far beyond the file's size are refused before they
 // size any table.
-Program size_program(const std::vector<Entry>& entries) {
+Program size_program(const std::vector<Entry>& entries, int ranks) {
   const int64_t most_forwards = std::max<int64_t>(std::ssize(entries), 1 << 12);
   int64_t stages = 1;
   int64_t microbatches = 1;
-  for (const auto& [action, rank, cell] : entries) {
+  for (const auto& [action, cell] : entries) {
     stages = std::max(stages, int64_t{action.stage} + 1);
     microbatches = std::max(microbatches, int64_t{action.microbatch} + 1);
   }
@@ -146,14 +145,16 @@ Program size_program(const std::vector<Entry>& entries) {
     refuse(std::ranges::max(entries, {}, number).cell, "has a number that is too large: ", entries.size(),
            " actions cannot cover ", stages, " stages and ", microbatches, " microbatches");
   }
-  return empty_chain(std::vector(stages, -1), entries.back().rank + 1, static_cast<int>(microbatches));
+  return empty_chain(std::vector(stages, -1), ranks, static_cast<int>(microbatches));
 }
 
-Program assemble(const std::vector<Entry>& entries) {
+Program assemble(const std::vector<Cell>& cells) {
+  const std::vector<Entry> entries = parse_entries(cells);
   FULLBORE_REQUIRE(!entries.empty(),
                    "there are no compute actions: expected a row for each rank, such as 0F0,0B0");
-  Program program = size_program(entries);
-  for (const auto& [action, rank, cell] : entries) {
+  Program program = size_program(entries, cells.back().rank + 1);
+  for (const auto& [action, cell] : entries) {
+    const int rank = cell.rank;
     int& home = program.rank_of_stage[action.stage];
     if (home != -1 && home != rank) refuse(cell, "is on rank ", rank, ", but its stage is on rank ", home);
     home = rank;
@@ -193,7 +194,7 @@ void relabel_oldest_first(std::vector<Action>& actions) {
 
 Program read_csv(std::string_view text, std::string_view source_name) {
   try {
-    Program program = assemble(parse_entries(filled_cells(text)));
+    Program program = assemble(filled_cells(text));
     for (std::vector<Action>& actions : program.actions) relabel_oldest_first(actions);
     verify(program);
     return program;

@@ -16,6 +16,7 @@ class Dice {
   int below(int64_t count) { return static_cast<int>(next() % count); }
   // In [0, 1).
   double fraction() { return static_cast<double>(next() >> 11) * 0x1p-53; }
+  double between(double low, double high) { return low + (high - low) * fraction(); }
 
  private:
   uint64_t next() { return key_.with(throws_++).bits(); }

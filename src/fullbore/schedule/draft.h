@@ -16,6 +16,7 @@ class Draft {
   Draft(std::vector<int> rank_of_stage, int ranks, int microbatches)
       : program_(empty_chain(std::move(rank_of_stage), ranks, microbatches)), stages_(program_.stages()) {}
 
+  const std::vector<int>& rank_of_stage() const { return program_.rank_of_stage; }
   int ranks() const { return program_.ranks(); }
   int stages() const { return program_.stages(); }
   int microbatches() const { return program_.microbatches; }

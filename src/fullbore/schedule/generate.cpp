@@ -5,8 +5,9 @@
 #include <cmath>
 
 #include "fullbore/base/error.h"
+#include "fullbore/schedule/lean_v.h"
 #include "fullbore/schedule/patterns.h"
-#include "fullbore/schedule/search.h"
+#include "fullbore/schedule/search/search.h"
 #include "fullbore/schedule/verify.h"
 
 namespace fullbore::schedule {
@@ -34,6 +35,8 @@ constexpr std::array kKinds = {
     Kind{"zb-h2", Placement::Line, patterns::zb_h2},
     Kind{"zb-auto", Placement::Line, nullptr},
     Kind{"zb-v", Placement::V, nullptr},
+    Kind{"v-half", Placement::V, patterns::v_half},
+    Kind{"v-min", Placement::V, patterns::v_min},
     Kind{"dualpipe-v", Placement::V, patterns::dualpipe_v},
 };
 
@@ -89,13 +92,16 @@ Program generate(const Request& request) {
   FULLBORE_REQUIRE(limit >= 0, "the memory limit must be a number from 0 up, but is ", limit);
 
   Program program;
-  if (const auto pattern = find_kind(request.kind).pattern) {
+  // With nothing known about the model, there is nothing to improve on in the published V.
+  const bool is_plain_v = request.kind == "zb-v" && !request.costs && !request.memory_limit;
+  if (const auto pattern = is_plain_v ? patterns::zb_v : find_kind(request.kind).pattern) {
     Draft draft(rank_of_stage, request.ranks, request.microbatches);
     pattern(draft);
     program = std::move(draft).finish();
   } else {
     if (!request.memory_limit) limit = memory_of_1f1b(costs, request.ranks);
-    program = search({rank_of_stage, request.ranks, request.microbatches, costs, limit, request.objective});
+    program = search::shortest_program(
+        {rank_of_stage, request.ranks, request.microbatches, costs, limit, request.objective});
   }
   verify(program, costs, limit);
   return program;
