@@ -1,9 +1,5 @@
-# bench_NAME is built from NAME.cpp.
-function(fullbore_benchmark name layer)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cpp)
-  add_executable(bench_${name} ${name}.cpp)
-  target_link_libraries(bench_${name} PRIVATE fullbore_${layer} ${ARGN})
-  endif()
-endfunction()
+add_executable(bench_kernels kernels.cpp)
+target_link_libraries(bench_kernels PRIVATE fullbore_kernels benchmark::benchmark)
 
-fullbore_benchmark(kernels kernels benchmark::benchmark)
+add_executable(bench_emulation emulation.cpp)
+target_link_libraries(bench_emulation PRIVATE fullbore_engine)

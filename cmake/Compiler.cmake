@@ -26,4 +26,5 @@ endif()
 add_library(fullbore_options INTERFACE)
 target_include_directories(fullbore_options INTERFACE ${PROJECT_SOURCE_DIR}/src)
 # Contraction would let the compiler choose where a result is rounded. The kernels say where they want an FMA.
-target_compile_options(fullbore_options INTERFACE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+target_compile_options(fullbore_options INTERFACE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)  # It takes the sources in a unity file for headers.

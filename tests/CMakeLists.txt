@@ -3,6 +3,8 @@ target_include_directories(fullbore_test_options INTERFACE ${CMAKE_CURRENT_SOURC
 target_link_libraries(fullbore_test_options INTERFACE GTest::gmock GTest::gtest_main)
 # Optimizing the tests' own code costs more in the build than it saves in the run.
 target_compile_options(fullbore_test_options INTERFACE -O0)
+# Programs would get -fPIE, and reject a header that was precompiled with -fPIC.
+target_compile_options(fullbore_test_options INTERFACE -fPIC)
 
 file(GENERATE OUTPUT pch.cpp CONTENT "")
 add_library(fullbore_test_pch OBJECT ${CMAKE_CURRENT_BINARY_DIR}/pch.cpp)
@@ -12,13 +14,11 @@ target_precompile_headers(fullbore_test_pch PRIVATE <ATen/ATen.h> <gmock/gmock.h
 # test_NAME is built from the folder NAME.
 function(fullbore_test name)
   file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
-  if(NOT sources)
-    return()
-  endif()
   add_executable(test_${name} ${sources})
   target_link_libraries(test_${name} PRIVATE fullbore_${name} fullbore_test_options)
   if(NOT name MATCHES "^(base|schedule)$")
     target_precompile_headers(test_${name} REUSE_FROM fullbore_test_pch)
+    set_target_properties(test_${name} PROPERTIES UNITY_BUILD_BATCH_SIZE 0 UNITY_BUILD ${FULLBORE_UNITY})
   endif()
   add_test(NAME ${name} COMMAND test_${name} --gtest_brief=1)
 endfunction()

@@ -26,13 +26,18 @@ class Unit:
     file: Path
     flags: list[str]
 
+    def sources(self) -> list[Path]:
+        """The file, and those that it stands for if it is one of CMake's unity files."""
+        joined = (Path(name) for _, name in includes.named_in(self.file) if name.endswith(".cpp"))
+        return [self.file, *(path for path in joined if path.is_absolute())]
+
     def key(self, root: Path) -> str:
         folders = [Path(flag[2:]) for flag in self.flags if flag.startswith("-I")]
         inputs = [self.file, root / ".clang-tidy", *sorted(includes.reached_from(self.file, folders))]
         words = [metadata.version("torch"), *self.flags, *map(str, inputs)]
         digest = hashlib.sha256("\0".join(words).replace(str(root), "").encode())
         for path in inputs:
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
+            digest.update(hashlib.sha256(path.read_bytes().replace(bytes(root), b"")).digest())
         return digest.hexdigest()
 
 
@@ -51,7 +56,11 @@ def flags_for_clang(command: str) -> list[str]:
 def read_units(build: Path) -> list[Unit]:
     entries = json.loads((build / "compile_commands.json").read_text())
     units = [Unit(Path(entry["file"]).resolve(), flags_for_clang(entry["command"])) for entry in entries]
-    return [unit for unit in units if unit.file.is_relative_to(ROOT) and not unit.file.is_relative_to(build)]
+    return [unit for unit in units if any(is_ours(path, build) for path in unit.sources())]
+
+
+def is_ours(path: Path, build: Path) -> bool:
+    return path.is_relative_to(ROOT) and not path.is_relative_to(build)
 
 
 def passes(unit: Unit, record: Path) -> bool:
@@ -73,9 +82,8 @@ def main() -> None:
 
     units = read_units(args.build.resolve())
     if args.paths:
-        units = [
-            unit for unit in units if any(unit.file.is_relative_to(path.resolve()) for path in args.paths)
-        ]
+        wanted = [path.resolve() for path in args.paths]
+        units = [u for u in units if any(s.is_relative_to(path) for s in u.sources() for path in wanted)]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache /= f"fullbore/clang-tidy-{metadata.version('clang-tidy')}"
     cache.mkdir(parents=True, exist_ok=True)

@@ -14,20 +14,26 @@ namespace py = pybind11;
 using namespace py::literals;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+Group from_backend(c10::intrusive_ptr<c10d::Backend> backend, const std::string& device, std::string name,
+                   std::vector<int> ranks) {
+  return make_group(std::move(backend), at::Device(device), std::move(name), std::move(ranks));
+}
+
+Group shared_memory(c10::intrusive_ptr<c10d::Store> store, int rank, int size, double timeout_seconds,
+                    bool strict, std::string name, std::vector<int> ranks) {
+  const auto timeout =
+      std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(timeout_seconds));
+  return from_backend(connect_shared_memory(std::move(store), rank, size, timeout, strict), "cpu",
+                      std::move(name), std::move(ranks));
+}
+
 void bind_group(py::module_& module) {
-  const auto from_backend = [](c10::intrusive_ptr<c10d::Backend> backend, const std::string& device) {
-    return make_group(std::move(backend), at::Device(device));
-  };
-  const auto shared_memory = [](c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-                                double timeout_seconds, bool strict) {
-    const auto timeout =
-        std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(timeout_seconds));
-    return make_group(connect_shared_memory(std::move(store), rank, size, timeout, strict), at::kCPU);
-  };
+  const py::arg_v name = "name"_a = "";
+  const py::arg_v ranks = "ranks"_a = std::vector<int>();
   py::class_<Group>(module, "Group")
-      .def_static("from_backend", from_backend, "backend"_a, "device"_a)
+      .def_static("from_backend", from_backend, "backend"_a, "device"_a, name, ranks)
       .def_static("shared_memory", shared_memory, "store"_a, "rank"_a, "size"_a, "timeout_seconds"_a,
-                  "strict"_a = false, WithoutGil())
+                  "strict"_a = false, name, ranks, WithoutGil())
       .def("abort", &Group::abort, WithoutGil());
 }
 

@@ -1,18 +1,24 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 
 class Group:
-    """Some ranks that talk to each other."""
+    """Some ranks that talk to each other. Its `name` and its `ranks` in the job are for error messages."""
 
     @staticmethod
-    def from_backend(backend: object, device: str) -> Group:
+    def from_backend(backend: object, device: str, name: str = "", ranks: Sequence[int] = ()) -> Group:
         """Wrap a ProcessGroupGloo or ProcessGroupNCCL, which reaches tensors on `device`."""
 
     @staticmethod
     def shared_memory(
-        store: dist.Store, rank: int, size: int, timeout_seconds: float, strict: bool = False
+        store: dist.Store,
+        rank: int,
+        size: int,
+        timeout_seconds: float,
+        strict: bool = False,
+        name: str = "",
+        ranks: Sequence[int] = (),
     ) -> Group:
         """Connect ranks of one host. With `strict`, a send blocks until its receive is posted."""
 

@@ -27,10 +27,10 @@ class Groups:
         rank, size = ranks.index(self.place.rank), len(ranks)
         try:
             if self.transport == "shm":
-                return Group.shared_memory(store, rank, size, self.timeout)
+                return Group.shared_memory(store, rank, size, self.timeout, name=name, ranks=ranks)
             if self.transport == "nccl":
-                return Group.from_backend(self._nccl(store, rank, name, ranks), self.device)
-            return Group.from_backend(self._gloo(store, rank, size), "cpu")
+                return Group.from_backend(self._nccl(store, rank, name, ranks), self.device, name, ranks)
+            return Group.from_backend(self._gloo(store, rank, size), "cpu", name, ranks)
         except RuntimeError as error:
             raise RunError(f"cannot connect ranks {ranks} over {self.transport}: {error}") from None
 

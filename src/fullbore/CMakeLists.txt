@@ -16,6 +16,7 @@ endfunction()
 function(fullbore_torch_layer name)
   fullbore_layer(${name} torch::torch ${ARGN})
   target_precompile_headers(fullbore_${name} REUSE_FROM fullbore_pch)
+  set_target_properties(fullbore_${name} PROPERTIES UNITY_BUILD_BATCH_SIZE 0 UNITY_BUILD ${FULLBORE_UNITY})
 endfunction()
 
 fullbore_layer(base nlohmann_json::nlohmann_json)
@@ -35,8 +36,9 @@ fullbore_torch_layer(engine fullbore_checkpoint fullbore_pipeline fullbore_optim
 # at::parallel_for is a header template over OpenMP; one file instantiates it for all kernels.
 set_source_files_properties(kernels/cpu/parallel.cpp PROPERTIES
   COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
-target_link_libraries(fullbore_kernels PRIVATE ${OpenMP_CXX_LIBRARIES})
+target_link_options(fullbore_kernels INTERFACE ${OpenMP_CXX_FLAGS})
 
 # Highway compiles these once for each instruction set, so they see raw pointers and no torch.
 file(GLOB simd_sources CONFIGURE_DEPENDS kernels/cpu/simd/*.cpp)
-set_source_files_properties(${simd_sources} PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(${simd_sources} PROPERTIES
+  COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <span>
+#include <thread>
 
 #include "fullbore/base/error.h"
 
@@ -94,8 +95,9 @@ Message Delivery::take() && {
   return std::move(*message_);
 }
 
-Sender::Sender(Group group, at::Device device, std::chrono::microseconds max_delay)
-    : group_(std::move(group)), stream_(device, max_delay) {
+Sender::Sender(Group group, at::Device device, std::chrono::microseconds max_delay,
+               std::chrono::microseconds latency)
+    : group_(std::move(group)), latency_(latency), stream_(device, max_delay) {
   check_end(group_, kSender);
 }
 
@@ -109,9 +111,12 @@ Event Sender::post(Message message) {
   for (at::Tensor& tensor : message) {
     if (tensor.defined()) tensor = tensor.detach();
   }
-  last_ = stream_.enqueue([this, manifest = std::move(manifest), message = std::move(message)]() mutable {
-    send_message(group_, manifest, message);
-  });
+  const auto due = std::chrono::steady_clock::now() + latency_;
+  last_ =
+      stream_.enqueue([this, due, manifest = std::move(manifest), message = std::move(message)]() mutable {
+        std::this_thread::sleep_until(due);
+        send_message(group_, manifest, message);
+      });
   return last_;
 }
 

@@ -35,7 +35,9 @@ class Delivery {
 
 class Sender {
  public:
-  Sender(Group group, at::Device device, std::chrono::microseconds max_delay = {});
+  // `latency` holds every message back, to emulate a slower link.
+  Sender(Group group, at::Device device, std::chrono::microseconds max_delay = {},
+         std::chrono::microseconds latency = {});
   // Aborts the channel if a message is still on its way.
   ~Sender();
 
@@ -44,6 +46,7 @@ class Sender {
 
  private:
   Group group_;
+  std::chrono::microseconds latency_;
   Event last_;
   Stream stream_;
 };

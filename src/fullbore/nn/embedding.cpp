@@ -13,8 +13,7 @@ Tensor embed(const Pass& pass, const Tensor& ids, const Embedding& embedding) {
 
   return operation.finish(out, [&pass, embedding, rows](const Tensors& grads) {
     const Tensor trained_rows = rows.masked_fill(rows.eq(embedding.padding_row), -1);
-    pass.queue.defer({DeferredGradient::Kind::Rows, pass.save(trained_rows), pass.save(as_rows(grads[0])),
-                      embedding.table});
+    pass.queue.defer({add_rows, pass.save(trained_rows), pass.save(as_rows(grads[0])), embedding.table});
     return Tensors{};
   });
 }

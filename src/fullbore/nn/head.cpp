@@ -31,7 +31,7 @@ WeightGradientQueue::Entry backward_from(const Pass& pass, const Tensor& logits,
   pass.report(losses);
   pass.kernels().matmul(grad_logits, head.weight->weight(), {}, grad_x);
   if (!trains(head.weight)) return {};
-  return {{DeferredGradient::Kind::Product, pass.save(x), pass.save(grad_logits), head.weight}};
+  return {{add_product, pass.save(x), pass.save(grad_logits), head.weight}};
 }
 
 void backward_in_chunks(const Pass& pass, const Tensor& x, const Tensor& targets, const Head& head,

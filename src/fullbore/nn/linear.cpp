@@ -5,11 +5,9 @@
 namespace fullbore::nn {
 namespace {
 
-using Kind = DeferredGradient::Kind;
-
 void defer_gradients(const Pass& pass, const Linear& layer, const Saved& input, const Tensor& grad_output) {
-  if (trains(layer.weight)) pass.queue.defer({Kind::Product, input, pass.save(grad_output), layer.weight});
-  if (trains(layer.bias)) pass.queue.defer({Kind::RowSum, {}, pass.save(grad_output), layer.bias});
+  if (trains(layer.weight)) pass.queue.defer({add_product, input, pass.save(grad_output), layer.weight});
+  if (trains(layer.bias)) pass.queue.defer({add_row_sum, {}, pass.save(grad_output), layer.bias});
 }
 
 // A residual goes with a single layer.

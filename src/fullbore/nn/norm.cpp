@@ -14,7 +14,7 @@ Tensor norm_backward(const Pass& pass, const Norm& norm, const Tensor& x, const 
   const auto deferred_gradient_of = [&](Parameter* parameter) {
     if (!trains(parameter)) return Tensor();
     Tensor gradient = pass.empty({x.size(-1)}, at::kFloat);
-    pass.queue.defer({DeferredGradient::Kind::RowSum, {}, pass.save(gradient.unsqueeze(0)), parameter});
+    pass.queue.defer({add_row_sum, {}, pass.save(gradient.unsqueeze(0)), parameter});
     return gradient;
   };
   Tensor grad_x = pass.empty_like(x);

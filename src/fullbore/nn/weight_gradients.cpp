@@ -6,6 +6,21 @@
 
 namespace fullbore::nn {
 
+void add_product(const kernels::Kernels& kernels, const at::Tensor& input, const at::Tensor& grad_output,
+                 Parameter& accumulator) {
+  kernels.matmul(grad_output.t(), input, {.addend = accumulator.gradient()}, accumulator.gradient());
+}
+
+void add_row_sum(const kernels::Kernels& kernels, const at::Tensor& /*input*/, const at::Tensor& grad_output,
+                 Parameter& accumulator) {
+  kernels.add_row_sum(grad_output, accumulator.gradient());
+}
+
+void add_rows(const kernels::Kernels& kernels, const at::Tensor& input, const at::Tensor& grad_output,
+              Parameter& accumulator) {
+  accumulator.add_to_rows(kernels, input, grad_output);
+}
+
 void WeightGradientQueue::close_entry() { closed_.push_back(std::exchange(open_, {})); }
 
 WeightGradientQueue::Entry WeightGradientQueue::take_oldest() {
@@ -31,19 +46,8 @@ void WeightGradientQueue::expect_empty() const {
 void accumulate(const kernels::Kernels& kernels, WeightGradientQueue::Entry entry) {
   for (DeferredGradient& queued : entry) {
     // Moved out, so that each one's operands are free for the next.
-    const auto [kind, input, grad_output, accumulator] = std::move(queued);
-    switch (kind) {
-      case DeferredGradient::Kind::Product:
-        kernels.matmul(grad_output.get().t(), input.get(), {.addend = accumulator->gradient()},
-                       accumulator->gradient());
-        break;
-      case DeferredGradient::Kind::RowSum:
-        kernels.add_row_sum(grad_output.get(), accumulator->gradient());
-        break;
-      case DeferredGradient::Kind::Rows:
-        accumulator->add_to_rows(kernels, input.get(), grad_output.get());
-        break;
-    }
+    const auto [add, input, grad_output, accumulator] = std::move(queued);
+    add(kernels, input.get(), grad_output.get(), *accumulator);
   }
 }
 

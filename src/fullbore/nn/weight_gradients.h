@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <deque>
 #include <vector>
 
@@ -10,15 +9,15 @@
 
 namespace fullbore::nn {
 
-// An addition to a parameter's gradient, for later. It needs no weights.
-struct DeferredGradient {
-  enum class Kind : uint8_t {
-    Product,  // accumulator += grad_outputᵀ input
-    RowSum,   // accumulator += the sum of the rows of grad_output
-    Rows,     // accumulator[input[t]] += grad_output[t]
-  };
+// The ways in which a layer's operands add to a parameter's gradient. None needs the weights.
+using AddGradient = void(const kernels::Kernels&, const at::Tensor& input, const at::Tensor& grad_output,
+                         Parameter& accumulator);
+AddGradient add_product;  // accumulator += grad_outputᵀ input
+AddGradient add_row_sum;  // accumulator += the sum of the rows of grad_output
+AddGradient add_rows;     // accumulator[input[t]] += grad_output[t]
 
-  Kind kind;
+struct DeferredGradient {
+  AddGradient* add;
   Saved input;
   Saved grad_output;
   Parameter* accumulator;

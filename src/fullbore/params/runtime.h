@@ -8,11 +8,12 @@
 
 namespace fullbore {
 
-// Ways to make a hidden fault show. None of them may change a result, except by rounding.
+// Conditions for tests and benchmarks. None of them may change a result, except by rounding.
 struct Stress {
   bool reference_kernels = false;         // The path of a device that has no tuned kernels.
   bool poison = false;                    // See Pool.
   std::chrono::microseconds max_delay{};  // See Stream.
+  std::chrono::microseconds latency{};    // See Sender.
 };
 
 // What the parts of one engine compute with.
@@ -24,7 +25,8 @@ struct Runtime {
         optimizer_kernels(stress.reference_kernels ? kernels::reference_optimizer_kernels()
                                                    : kernels::tuned_optimizer_kernels(device)),
         pool(device, stress.poison),
-        max_delay(stress.max_delay) {}
+        max_delay(stress.max_delay),
+        latency(stress.latency) {}
 
   at::TensorOptions options(at::ScalarType type) const { return at::TensorOptions(device).dtype(type); }
 
@@ -34,6 +36,7 @@ struct Runtime {
   const kernels::OptimizerKernels& optimizer_kernels;
   Pool pool;
   std::chrono::microseconds max_delay;
+  std::chrono::microseconds latency;
 };
 
 }  // namespace fullbore

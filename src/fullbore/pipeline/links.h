@@ -26,7 +26,7 @@ class Links {
  private:
   struct Outgoing {
     Outgoing(Group group, const Runtime& runtime)
-        : sender(std::move(group), runtime.device, runtime.max_delay) {}
+        : sender(std::move(group), runtime.device, runtime.max_delay, runtime.latency) {}
 
     Sender sender;
     Event last_send;

@@ -1,0 +1,188 @@
+#include "engine/tiny_runs.h"
+#include "fullbore/base/error.h"
+#include "fullbore/schedule/generate.h"
+#include "support/errors.h"
+
+namespace fullbore::testing {
+namespace {
+
+using nn::Tensor;
+using nn::Tensors;
+
+constexpr Stress kStress{.poison = true, .max_delay = std::chrono::microseconds(200)};
+
+nn::Model tied_model() { return tiny_model(/*tied=*/true); }
+
+// The mean loss of tiny_model() over a whole batch, in plain ATen.
+Tensor plain_loss(const Tensors& weights, const Batch& batch) {
+  Tensor sum = at::zeros({});
+  for (const nn::Microbatch& microbatch : batch.microbatches) {
+    Tensor x = at::embedding(weights[0], microbatch.inputs[0].flatten());
+    for (int layer = 1; layer <= 3; ++layer) x = at::linear(x, weights[layer]).tanh();
+    const Tensor& head = weights.size() == 5 ? weights[0] : weights[5];
+    sum = sum +
+          at::cross_entropy_loss(at::linear(x, head), microbatch.targets.flatten(), {}, at::Reduction::Sum);
+  }
+  return sum / batch.tokens;
+}
+
+void expect_plain_gradients(const EngineOptions& options, bool tied, int frozen) {
+  on_engines(
+      options, [&] { return tiny_model(tied, frozen); },
+      [&](Engine& engine) {
+        const Batch batch = tiny_batch(1, options.microbatches, engine.mesh().replica(), options.dp);
+        Tensors weights = gather_all(engine, Engine::Part::Weight);
+        engine.compute_gradients(batch);
+        const Tensors gradients = gather_all(engine, Engine::Part::Gradient);
+        const StepResult result = engine.apply_gradients(batch);
+        const Tensors updated = gather_all(engine, Engine::Part::Weight);
+        if (engine.mesh().rank() != 0) return;
+
+        for (Tensor& weight : weights) weight.requires_grad_();
+        const Tensor loss = plain_loss(weights, tiny_batch(1, options.microbatches * options.dp));
+        loss.backward();
+        double squares = 0;
+        for (int i = 0; i < std::ssize(weights); ++i) {
+          EXPECT_EQ(updated[i].equal(weights[i]), i < frozen) << i;
+          if (i < frozen) continue;
+          const Tensor expected =
+              weights[i].grad().defined() ? weights[i].grad() : at::zeros_like(weights[i]);
+          EXPECT_TRUE(at::allclose(gradients[i], expected, 1e-4, 1e-6)) << i;
+          squares += expected.square().sum().item<double>();
+        }
+        EXPECT_NEAR(result.loss, loss.item<double>(), 1e-5);
+        EXPECT_NEAR(result.grad_norm, std::sqrt(squares), 1e-5);
+      });
+}
+
+TEST(Engine, GivesTheGradientOfTheStepsMeanLossUnderEverySchedule) {
+  for (const std::string_view kind : schedule::kinds()) {
+    SCOPED_TRACE(kind);
+    expect_plain_gradients(
+        {.pp = 3, .dp = 2, .microbatches = 4, .schedule = {.kind = std::string(kind)}, .stress = kStress},
+        /*tied=*/true, /*frozen=*/0);
+  }
+}
+
+TEST(Engine, LeavesFrozenStagesAlone) {
+  for (const bool recompute : {false, true}) {
+    const EngineOptions options{
+        .pp = 3, .microbatches = 3, .schedule = {.kind = "zb-h1", .recompute = recompute}};
+    expect_plain_gradients(options, /*tied=*/false, /*frozen=*/3);
+  }
+}
+
+TEST(Engine, KeepsTiedCopiesIdentical) {
+  std::array<Tensor, 4> copies;
+  const EngineOptions options{
+      .dtype = at::kBFloat16, .pp = 2, .dp = 2, .microbatches = 3, .adamw = {.moments = at::kByte}};
+  on_engines(options, tied_model, [&](Engine& engine) {
+    for (int step = 1; step <= 5; ++step) engine.step(tiny_batch(step, 3, engine.mesh().replica(), 2));
+    copies.at(engine.mesh().rank()) = engine.model()[0]->parameters()[0]->weight().cpu();
+  });
+  for (const Tensor& copy : copies) EXPECT_TRUE(copy.equal(copies[0]));
+}
+
+TEST(Engine, AStepWithoutTargetsChangesNothing) {
+  const EngineOptions options{.pp = 2, .microbatches = 2};
+  const TinyRun run = train_tiny(options, tied_model, 3, [](Batch& batch) {
+    if (batch.step < 3) return;
+    for (const nn::Microbatch& microbatch : batch.microbatches)
+      microbatch.targets.fill_(kernels::kIgnoredTarget);
+    batch.tokens = 0;
+  });
+  EXPECT_TRUE(run.results[2].skipped);
+  EXPECT_EQ(run.results[2].loss, 0);
+  EXPECT_TRUE(run.masters.equal(train_tiny(options, tied_model, 2).masters));
+}
+
+// Claiming too few tokens makes a step's gradient large: enough to be clipped, or to overflow fp16.
+void inflate_some_gradients(Batch& batch) {
+  if (batch.step % 7 == 0) batch.tokens /= 6;
+  if (batch.step % 11 == 0) batch.tokens = 1;
+}
+
+TEST(PostValidation, GivesTheBitsOfTheWaitingOptimizer) {
+  for (const char* kind : {"1f1b", "zb-h2", "zb-auto", "zb-v"}) {
+    SCOPED_TRACE(kind);
+    EngineOptions options{
+        .dtype = at::kHalf, .dp = 2, .microbatches = 4, .clip = 3, .loss_scale = {.initial = 0x1p16}};
+    const TinyRun waiting = train_tiny(options, tied_model, 24, inflate_some_gradients);
+
+    options.pp = 3;
+    options.schedule = {.kind = kind, .recompute = kind[0] == '1', .post_validation = PostValidation::On};
+    options.stress = kStress;
+    const TinyRun run = train_tiny(options, tied_model, 24, inflate_some_gradients);
+    expect_same_bits(run, waiting);
+    EXPECT_GT(run.count([](const StepResult& step) { return step.speculation == Speculation::Accepted; }), 5);
+    for (const bool overflowed : {false, true}) {
+      EXPECT_GT(run.count([&](const StepResult& step) {
+        return step.speculation == Speculation::Redone && step.skipped == overflowed;
+      }),
+                0);
+    }
+  }
+}
+
+TEST(PostValidation, StaysOffWhileStepsAreClipped) {
+  const EngineOptions options{.pp = 2,
+                              .microbatches = 4,
+                              .schedule = {.kind = "zb-h2", .post_validation = PostValidation::On},
+                              .clip = 1e-3};
+  EXPECT_EQ(train_tiny(options, tied_model, 6).count([](const StepResult& step) {
+    return step.speculation != Speculation::None;
+  }),
+            0);
+}
+
+TEST(PostValidation, IsChosenWhereItPays) {
+  const auto runs_ahead = [](const char* kind) {
+    return Scheduler(tied_model(), {}, {.kind = kind}, /*ranks=*/3, /*microbatches=*/6).ahead().has_value();
+  };
+  EXPECT_TRUE(runs_ahead("zb-h2"));
+  EXPECT_FALSE(runs_ahead("1f1b"));
+}
+
+TEST(SharedMaster, GivesTheBitsOfASeparateOne) {
+  const auto with_skipped_steps = [] {
+    nn::Model model = tiny_model(/*tied=*/false);
+    const auto unused = std::make_shared<Parameter>(ParameterSpec{.name = "unused", .shape = {0}});
+    // A microbatch that says it starts at sample 1 turns into NaNs.
+    model.insert(
+        model.begin() + 2,
+        std::make_unique<FunctionBlock>(unused, [](const nn::Pass& pass, const Tensors& in, Parameter*) {
+          return Tensors{pass.microbatch.first_sample == 1 ? in[0] * NAN : in[0], in[1]};
+        }));
+    return model;
+  };
+  const auto alter = [](Batch& batch) {
+    inflate_some_gradients(batch);
+    batch.microbatches[0].first_sample = batch.step % 30 == 0 ? 1 : 0;
+  };
+  for (const at::ScalarType moments : {at::kFloat, at::kBFloat16, at::kByte}) {
+    EngineOptions options{
+        .dtype = at::kBFloat16, .adamw = {.master = Master::Shared, .moments = moments}, .clip = 2};
+    const TinyRun shared = train_tiny(options, with_skipped_steps, 200, alter);
+    options.adamw.master = Master::Separate;
+    expect_same_bits(shared, train_tiny(options, with_skipped_steps, 200, alter));
+    EXPECT_EQ(shared.results.back().skipped_steps, 6);
+    EXPECT_GT(shared.count([](const StepResult& step) { return step.grad_norm > 2; }), 5);
+    EXPECT_GT(shared.count([](const StepResult& step) { return step.grad_norm < 2; }), 5);
+  }
+}
+
+TEST(Engine, AnErrorInOneBlockEndsAllRanks) {
+  const auto failing = [] {
+    nn::Model model = tied_model();
+    const auto fail = [](const nn::Pass&, const Tensors&, Parameter*) -> Tensors {
+      throw std::runtime_error("broken block");
+    };
+    model[3] = std::make_unique<FunctionBlock>(model[3]->parameters()[0], fail);
+    return model;
+  };
+  EXPECT_ERROR(std::runtime_error, train_tiny({.pp = 3, .dp = 2, .microbatches = 2}, failing, 1),
+               "broken block");
+}
+
+}  // namespace
+}  // namespace fullbore::testing

@@ -1,0 +1,151 @@
+#pragma once
+
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <gmock/gmock.h>
+
+#include <functional>
+
+#include "fullbore/comm/local_world.h"
+#include "fullbore/engine/engine.h"
+#include "fullbore/nn/embedding.h"
+#include "fullbore/nn/head.h"
+#include "fullbore/nn/linear.h"
+#include "support/device.h"
+
+// A model that is no decoder, and runs of it on threads.
+namespace fullbore::testing {
+
+inline constexpr int64_t kVocabulary = 40;
+inline constexpr int64_t kWidth = 24;
+
+// A block whose forward is any function of its one parameter.
+class FunctionBlock : public nn::Block {
+ public:
+  using Function = std::function<nn::Tensors(const nn::Pass&, const nn::Tensors&, Parameter*)>;
+
+  FunctionBlock(const std::shared_ptr<Parameter>& parameter, Function function)
+      : Block(parameter->spec().name), parameter_(declare(parameter)), function_(std::move(function)) {}
+
+  nn::Tensors forward(const nn::Pass& pass, const nn::Tensors& inputs) override {
+    return function_(pass, inputs, parameter_);
+  }
+  nn::BlockCost cost(const nn::Microbatch&) const override { return {1, 1, 1}; }
+
+ private:
+  Parameter* parameter_;
+  Function function_;
+};
+
+// An embedding, four layers x = tanh(x Wᵀ), and a head. The targets pass through all blocks as a tensor
+// without a gradient. The first `frozen` blocks are frozen, and the last layer does not use its parameter.
+inline nn::Model tiny_model(bool tied, int frozen = 0) {
+  nn::Model model;
+  const auto matrix = [&](int64_t rows) {
+    return std::make_shared<Parameter>(ParameterSpec{.name = std::to_string(model.size()),
+                                                     .shape = {rows, kWidth},
+                                                     .initializer = {.deviation = 0.3},
+                                                     .frozen = std::ssize(model) < frozen});
+  };
+  const auto add = [&](const std::shared_ptr<Parameter>& parameter, FunctionBlock::Function function) {
+    model.push_back(std::make_unique<FunctionBlock>(parameter, std::move(function)));
+  };
+  using nn::Pass, nn::Tensors;
+
+  const auto table = matrix(kVocabulary);
+  add(table, [](const Pass& pass, const Tensors& in, Parameter* weight) {
+    return Tensors{nn::embed(pass, in[0], {weight}), pass.microbatch.targets.to(pass.runtime.device)};
+  });
+  for (int layer = 0; layer < 3; ++layer) {
+    add(matrix(kWidth), [](const Pass& pass, const Tensors& in, Parameter* weight) {
+      return Tensors{nn::linear(pass, in[0], {weight}).tanh(), in[1]};
+    });
+  }
+  add(matrix(kWidth), [](const Pass&, const Tensors& in, Parameter*) { return in; });
+  add(tied ? table : matrix(kVocabulary), [](const Pass& pass, const Tensors& in, Parameter* weight) {
+    return Tensors{nn::head_loss(pass, in[0], in[1], {weight, /*logits_limit=*/1 << 20})};
+  });
+  return model;
+}
+
+// Microbatches of unequal length, with unequal shares of ignored targets; the second has no other. The last
+// rows of the vocabulary never come up.
+inline Batch tiny_batch(int64_t step, int microbatches, int replica = 0, int replicas = 1) {
+  at::Generator generator = at::detail::createCPUGenerator(step);
+  Batch batch{.step = step, .lr = 1e-2};
+  for (int index = 0; index < microbatches * replicas; ++index) {
+    const at::Tensor ids = at::randint(kVocabulary - 8, {2, 3 + 2 * index}, generator, at::kLong);
+    const at::Tensor ignored = at::rand(ids.sizes(), generator).lt(index == 1 ? 1 : 0.1 * index);
+    batch.tokens += ids.numel() - ignored.sum().item<int64_t>();
+    if (index % replicas != replica) continue;
+    batch.microbatches.push_back(
+        {.inputs = {ids}, .targets = (ids + 1).masked_fill(ignored, kernels::kIgnoredTarget)});
+  }
+  return batch;
+}
+
+struct TinyRun {
+  std::vector<StepResult> results;
+  at::Tensor masters;  // All of them, flat.
+
+  int64_t count(const std::function<bool(const StepResult&)>& holds) const {
+    return std::ranges::count_if(results, holds);
+  }
+};
+
+inline void on_engines(EngineOptions options, const std::function<nn::Model()>& model,
+                       const std::function<void(Engine&)>& body) {
+  options.device = device();
+  const auto rank = [&](const World& world) {
+    at::internal::lazy_init_num_threads();
+    at::set_num_threads(1);
+    Engine engine(model(), tiny_batch(1, 1).microbatches[0], options, world);
+    body(engine);
+  };
+  run_on_threads(options.pp * options.dp, rank, {.strict = true});
+}
+
+// On rank 0.
+inline std::vector<at::Tensor> gather_all(Engine& engine, Engine::Part part) {
+  std::vector<at::Tensor> tensors;
+  for (const Parameter* parameter : nn::parameters_of(engine.model())) {
+    const bool exists = part != Engine::Part::Gradient || parameter->trainable();
+    tensors.push_back(exists ? engine.gather(*parameter, part) : at::Tensor());
+  }
+  return tensors;
+}
+
+// `alter` may change each batch.
+inline TinyRun train_tiny(const EngineOptions& options, const std::function<nn::Model()>& model, int steps,
+                          const std::function<void(Batch&)>& alter = nullptr) {
+  TinyRun run;
+  on_engines(options, model, [&](Engine& engine) {
+    std::vector<Batch> batches;
+    for (int step = 1; step <= steps; ++step) {
+      batches.push_back(tiny_batch(step, options.microbatches, engine.mesh().replica(), options.dp));
+      if (alter) alter(batches.back());
+    }
+    std::vector<StepResult> results;
+    results.reserve(steps);
+    for (int i = 0; i < steps; ++i)
+      results.push_back(engine.step(batches[i], i + 1 < steps ? &batches[i + 1] : nullptr));
+    std::vector<at::Tensor> masters = gather_all(engine, Engine::Part::Master);
+    if (engine.mesh().rank() != 0) return;
+    for (at::Tensor& master : masters) master = master.flatten().to(at::kFloat);
+    run = {std::move(results), at::cat(masters)};
+  });
+  return run;
+}
+
+inline void expect_same_bits(const TinyRun& run, const TinyRun& expected) {
+  ASSERT_EQ(run.results.size(), expected.results.size());
+  for (size_t i = 0; i < run.results.size(); ++i) {
+    EXPECT_EQ(std::bit_cast<uint64_t>(run.results[i].loss), std::bit_cast<uint64_t>(expected.results[i].loss))
+        << i;
+    EXPECT_EQ(run.results[i].skipped, expected.results[i].skipped) << i;
+    EXPECT_EQ(run.results[i].loss_scale, expected.results[i].loss_scale) << i;
+  }
+  EXPECT_TRUE(run.masters.view(at::kInt).equal(expected.masters.view(at::kInt)));
+}
+
+}  // namespace fullbore::testing

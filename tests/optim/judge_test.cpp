@@ -1,0 +1,81 @@
+#include "fullbore/optim/judge.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <vector>
+
+#include "fullbore/base/error.h"
+#include "fullbore/optim/learning_rate.h"
+#include "support/errors.h"
+
+namespace fullbore {
+namespace {
+
+using ::testing::DoubleNear;
+using ::testing::ElementsAre;
+using ::testing::Pointwise;
+
+std::vector<double> rates(Decay decay, int64_t warmup_steps, int64_t steps) {
+  std::vector<double> values;
+  for (int64_t step = 1; step <= steps; ++step)
+    values.push_back(LearningRate{8, decay, warmup_steps, steps}.at(step));
+  return values;
+}
+
+TEST(LearningRate, WarmsUpAndDecays) {
+  const auto near = [](const std::vector<double>& expected) { return Pointwise(DoubleNear(1e-9), expected); };
+  EXPECT_THAT(rates(Decay::Constant, 2, 4), near({4, 8, 8, 8}));
+  EXPECT_THAT(rates(Decay::Linear, 2, 6), near({4, 8, 8, 6, 4, 2}));
+  EXPECT_THAT(rates(Decay::Cosine, 0, 3), near({8, 6, 2}));
+  EXPECT_THAT(rates(Decay::WarmupStableDecay, 0, 10), near({8, 8, 8, 8, 8, 8, 8, 8, 8, 4}));
+  EXPECT_THAT(rates(Decay::Cosine, 4, 2), near({2, 4}));
+}
+
+TEST(LossScale, BacksOffAfterItsHysteresisAndGrowsBack) {
+  LossScale scale({.initial = 8, .hysteresis = 2, .growth_interval = 3});
+  std::vector<double> values;
+  for (const char step : std::string_view("x.xx..x...xxxxx")) {
+    scale.record(/*overflowed=*/step == 'x');
+    values.push_back(scale.value());
+  }
+  EXPECT_THAT(values, ElementsAre(8, 8, 4, 2, 2, 2, 1, 1, 1, 2, 2, 1, 1, 1, 1));
+}
+
+TEST(Judge, UnscalesAndClips) {
+  Judge judge(/*clip=*/2, LossScale({.initial = 4}));
+  EXPECT_EQ(judge.decide(1, 1.5), (Verdict{.gradient_scale = 0.25}));
+  EXPECT_NEAR(judge.decide(1, 8).gradient_scale, 0.0625, 1e-7);
+  EXPECT_EQ(Judge(/*clip=*/0, LossScale()).decide(1, 1e9).gradient_scale, 1);
+}
+
+TEST(Judge, GivesUpOnlyAfterSkippedStepsInARow) {
+  Judge judge(1, LossScale());
+  for (int round = 0; round < 2; ++round) {
+    EXPECT_FALSE(judge.decide(1, 1).skip);
+    for (int step = 1; step < Judge::kMaxHopelessSteps; ++step) EXPECT_TRUE(judge.decide(1, INFINITY).skip);
+  }
+  EXPECT_EQ(judge.skipped_steps(), 18);
+  EXPECT_ERROR(RunError, judge.decide(1, NAN), "gradient was infinite or NaN in 10 steps");
+}
+
+TEST(Judge, IsPatientWhileTheScaleCanFall) {
+  Judge judge(1, LossScale({.initial = 0x1p30}));
+  for (int step = 0; step < 30; ++step) EXPECT_TRUE(judge.decide(1, INFINITY).skip);
+  EXPECT_EQ(judge.loss_scale(), 2);
+}
+
+TEST(Judge, IsUnpredictableWhileMostStepsAreClipped) {
+  Judge judge(1, LossScale());
+  EXPECT_FALSE(judge.is_predictable());
+  for (int step = 0; step < 20; ++step) judge.decide(1, 0.5);
+  for (int clipped = 1; clipped <= 8; ++clipped) {
+    judge.decide(1, 2);
+    EXPECT_EQ(judge.is_predictable(), clipped < 4);
+  }
+  for (int step = 0; step < 5; ++step) judge.decide(1, 0.5);
+  EXPECT_TRUE(judge.is_predictable());
+}
+
+}  // namespace
+}  // namespace fullbore

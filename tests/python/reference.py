@@ -1,0 +1,141 @@
+"""Tiny models of each family, and their training by transformers and torch.optim."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import transformers
+
+VOCABULARY = 211
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.1,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+LLAMA_LIKE = {"intermediate_size": 80, "num_key_value_heads": 2}
+NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+# By name: the model type and its options.
+MODELS = {
+    "llama": ("llama", {"pad_token_id": 3}),
+    "llama-tied": ("llama", {"tie_word_embeddings": True, "pad_token_id": 3, "num_key_value_heads": 1}),
+    "llama-biases": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 20, "hidden_act": "gelu"},
+    ),
+    "llama-linear": ("llama", rope("linear", factor=3.0)),
+    "llama-llama3": (
+        "llama",
+        rope(
+            "llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=32,
+        ),
+    ),
+    "llama-yarn": ("llama", rope("yarn", factor=4.0, original_max_position_embeddings=16, beta_fast=2.0)),
+    "mistral": ("mistral", {"sliding_window": 7}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    "gpt2": ("gpt2", NO_DROPOUT),
+    "gpt2-scaled": (
+        "gpt2",
+        NO_DROPOUT | {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"},
+    ),
+}
+
+
+def make_model(name, **changes):
+    kind, options = MODELS[name]
+    options = SIZES | ({} if kind == "gpt2" else LLAMA_LIKE) | options | changes
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **options))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # Ones and zeros would hide a norm or a bias that is left out.
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def load_model(folder):
+    model, problems = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(problems.values()), problems
+    return model
+
+
+def write_tokens(path, count=20_000):
+    """Tokens that a model can learn something from. The last rows of the vocabulary never come up."""
+    steps = np.random.default_rng(0).integers(1, 4, count)
+    np.save(path, (steps.cumsum() % (VOCABULARY - 20)).astype(np.uint16))
+    return path
+
+
+@dataclass
+class ReferenceRun:
+    before: dict
+    after: dict = field(default_factory=dict)
+    first_gradients: dict = field(default_factory=dict)
+    losses: list = field(default_factory=list)
+    grad_norms: list = field(default_factory=list)
+
+
+def train_reference(model, data, steps, seq_len, batch_size, lr, clip, **_):
+    """What Fullbore should do with these settings, unshuffled and at a constant rate."""
+    model = load_model(model).train()
+    tokens = torch.from_numpy(np.load(data[0]).astype(np.int64))
+    samples = tokens.unfold(0, seq_len + 1, seq_len)
+    parameters = dict(model.named_parameters())
+    groups = [
+        {"params": [p for p in parameters.values() if p.dim() == 2], "weight_decay": 0.1},
+        {"params": [p for p in parameters.values() if p.dim() == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.95), eps=1e-8)
+
+    run = ReferenceRun(before={name: p.detach().clone() for name, p in parameters.items()})
+    for batch in samples.split(batch_size)[:steps]:
+        logits = model(batch[:, :-1], use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        loss.backward()
+        run.first_gradients = run.first_gradients or {name: p.grad.clone() for name, p in parameters.items()}
+        norm = sum(p.grad.double().square().sum() for p in parameters.values()).sqrt().item()
+        for parameter in parameters.values():
+            parameter.grad *= min(1.0, clip / (norm + 1e-6))
+        optimizer.step()
+        optimizer.zero_grad()
+        run.losses.append(loss.item())
+        run.grad_norms.append(norm)
+    run.after = {name: p.detach() for name, p in parameters.items()}
+    return run
+
+
+def five_steps(folder, name, device, **changes):
+    """Writes a model and tokens, and returns the settings that train_reference() can follow."""
+    make_model(name, **changes).save_pretrained(folder / "start")
+    return {
+        "model": folder / "start",
+        "data": [write_tokens(folder / "tokens.npy")],
+        "device": device,
+        "dtype": "fp32",
+        "steps": 5,
+        "seq_len": 24,
+        "batch_size": 6,
+        "micro_batch_size": 1,
+        "shuffle": False,
+        "lr": 1e-3,
+        "lr_schedule": "constant",
+        "warmup_steps": 0,
+        "clip": 0.5,
+    }

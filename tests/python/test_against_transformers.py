@@ -1,0 +1,87 @@
+import pytest
+import torch
+import transformers
+from reference import MODELS, five_steps, load_model, train_reference
+from threads import first_gradients, train
+
+
+def whole_norm(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors.values()]).norm()
+
+
+def assert_follows_reference(out, settings):
+    expected = train_reference(**settings)
+    assert min(expected.grad_norms) > settings["clip"]
+
+    gradients = first_gradients(**settings)
+    assert gradients.keys() == expected.first_gradients.keys()
+    for name, gradient in expected.first_gradients.items():
+        assert (gradients[name] - gradient).norm() <= 1e-4 * gradient.norm(), name
+
+    run = train(out, **settings)
+    assert run.column("loss") == pytest.approx(expected.losses, rel=1e-5)
+    assert run.column("grad_norm") == pytest.approx(expected.grad_norms, rel=1e-4)
+    exported = load_model(run.folder).state_dict()
+    errors = {name: exported[name] - after for name, after in expected.after.items()}
+    updates = {name: after - expected.before[name] for name, after in expected.after.items()}
+    assert whole_norm(errors) <= 1e-3 * whole_norm(updates)
+    for name, error in errors.items():
+        if name.endswith("c_attn.bias"):
+            # The keys' bias shifts all scores alike, so its gradient is rounding noise, which Adam magnifies.
+            error.view(3, -1)[1] = 0
+        assert error.norm() <= 1e-3 * updates[name].norm(), name
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_five_steps(name, tmp_path, device):
+    assert_follows_reference(tmp_path / "run", five_steps(tmp_path, name, device))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gpt2", {"pp": 2, "dp": 3, "schedule": "1f1b"}),
+        ("llama-tied", {"pp": 3, "dp": 2, "schedule": "zb-v"}),
+        ("qwen2", {"dp": 2, "micro_batch_size": 3}),
+        ("qwen3", {"pp": 2, "schedule": "nanopipe"}),
+        ("mistral", {"threads": 3, "micro_batch_size": 2}),
+        ("gpt2", {"logits_limit": 0, "seq_len": 64, "micro_batch_size": 6}),
+        ("gpt2", {"stress": {"reference_kernels": True}}),
+        ("qwen3", {"stress": {"reference_kernels": True}}),
+    ],
+    ids=str,
+)
+def test_layouts_and_paths(name, changes, tmp_path, device):
+    assert_follows_reference(tmp_path / "run", five_steps(tmp_path, name, device) | changes)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 5e-2), ("fp16", 1e-2)])
+@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+def test_sixteen_bits_stay_near_fp32(name, dtype, tolerance, tmp_path, device):
+    settings = five_steps(tmp_path, name, device) | {"dtype": dtype}
+    expected = train_reference(**settings)
+    run = train(tmp_path / "run", **settings)
+    assert run.column("loss") == pytest.approx(expected.losses, rel=tolerance / 10)
+    assert run.column("grad_norm") == pytest.approx(expected.grad_norms, rel=tolerance)
+    stored = {"bf16": torch.bfloat16, "fp16": torch.float16}[dtype]
+    assert {weight.dtype for weight in run.weights.values()} == {stored}
+    assert transformers.AutoConfig.from_pretrained(run.folder).dtype == stored
+
+
+def test_256_microbatches_in_bf16_add_up_in_fp32(tmp_path, device):
+    settings = five_steps(tmp_path, "llama", device, num_hidden_layers=1)
+    settings |= {"dtype": "bf16", "batch_size": 256, "seq_len": 8}
+    at_once = first_gradients(**settings | {"micro_batch_size": 256})
+    for name, gradient in first_gradients(**settings).items():
+        # A sum kept in bf16 would be off by a hundredth.
+        assert (gradient - at_once[name]).norm() <= 1e-3 * gradient.norm(), name
+
+
+def test_dropout_costs_what_it_does_in_transformers(tmp_path, device):
+    """The masks differ, so this compares the gradient's norm over a large batch, which dropout changes a lot."""
+    dropout = {"attn_pdrop": 0.3, "embd_pdrop": 0.3, "resid_pdrop": 0.3}
+    settings = five_steps(tmp_path, "gpt2", device, **dropout) | {"steps": 1, "batch_size": 512}
+    settings |= {"micro_batch_size": 64}
+    expected = train_reference(**settings).grad_norms[0]
+    assert train(tmp_path / "a", **settings).column("grad_norm")[0] == pytest.approx(expected, rel=0.05)
+    assert train(tmp_path / "b", **settings, dropout=0).column("grad_norm")[0] > 1.2 * expected

@@ -1,0 +1,145 @@
+import json
+
+import pytest
+import torch
+from reference import five_steps, load_model, make_model
+from safetensors.torch import load_file, save_file
+from threads import train
+
+from fullbore.errors import UserError
+
+
+class Folder:
+    """A model's folder to tamper with, and runs from it that leave the weights as they are."""
+
+    def __init__(self, tmp_path, name, device):
+        self.settings = five_steps(tmp_path, name, device) | {"steps": 1, "lr": 0}
+        self.path, self.out = self.settings["model"], tmp_path / "run"
+        self.weights = load_file(self.path / "model.safetensors")
+
+    def configure(self, without=(), **changes):
+        config = json.loads((self.path / "config.json").read_text()) | changes
+        kept = {key: value for key, value in config.items() if key not in without}
+        (self.path / "config.json").write_text(json.dumps(kept))
+
+    def store(self, weights):
+        save_file({name: weight.clone() for name, weight in weights.items()}, self.path / "model.safetensors")
+
+    def run(self, **changes):
+        return train(self.out, **self.settings | changes)
+
+
+@pytest.fixture
+def folder(tmp_path, device):
+    return lambda name: Folder(tmp_path, name, device)
+
+
+def assert_equal(weights, expected):
+    assert weights.keys() == expected.keys()
+    for name, weight in expected.items():
+        assert torch.equal(weights[name], weight), name
+
+
+def test_sharded_files(folder):
+    llama = folder("llama")
+    (llama.path / "model.safetensors").unlink()
+    make_model("llama").save_pretrained(llama.path, max_shard_size="60KB")
+    assert len(list(llama.path.glob("*.safetensors"))) > 3
+    assert_equal(llama.run(pp=3).weights, llama.weights)
+
+
+def test_gpt2_without_its_prefix_and_with_masks(folder):
+    gpt2 = folder("gpt2")
+    bare = {name.removeprefix("transformer."): weight for name, weight in gpt2.weights.items()}
+    gpt2.store(bare | {"h.0.attn.bias": torch.ones(1, 1, 4, 4), "h.0.attn.masked_bias": torch.tensor(-1e4)})
+    assert_equal(gpt2.run().weights, gpt2.weights)
+
+
+@pytest.mark.parametrize("keep_embedding", [True, False])
+def test_a_tied_head_that_is_stored_too(folder, keep_embedding):
+    tied = folder("llama-tied")
+    weights = tied.weights | {"lm_head.weight": tied.weights["model.embed_tokens.weight"]}
+    tied.store({name: w for name, w in weights.items() if keep_embedding or "embed" not in name})
+    run = tied.run()
+    assert_equal(run.weights, tied.weights)
+    assert run.description["warnings"] == []
+
+
+def test_a_tied_head_that_differs_is_untied(folder):
+    llama = folder("llama")
+    llama.configure(tie_word_embeddings=True)
+    run = llama.run()
+    assert_equal(dict(load_model(run.folder).named_parameters()), llama.weights)
+    assert "trained apart" in run.description["warnings"][0]
+
+
+def test_both_spellings_of_rotary_settings(folder):
+    llama = folder("llama-linear")
+    new = llama.run()
+    exported = json.loads((new.folder / "config.json").read_text())
+    assert exported["rope_parameters"] == {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}
+    assert (exported["rope_theta"], exported["rope_scaling"]) == (
+        500.0,
+        {"rope_type": "linear", "factor": 3.0},
+    )
+
+    llama.configure(without=["rope_parameters"], rope_theta=500, rope_scaling={"type": "linear", "factor": 3})
+    assert llama.run().column("loss") == new.column("loss")
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_config_alone_starts_from_weights_like_those_of_transformers(folder, name):
+    model = folder(name)
+    (model.path / "model.safetensors").unlink()
+    run = model.run()
+    for key, weight in run.weights.items():
+        if weight.dim() == 2:
+            assert weight.std().item() == pytest.approx(model.weights[key].std().item(), rel=0.1), key
+        else:
+            assert weight.unique().tolist() == [0.0 if key.endswith("bias") else 1.0], key
+    assert_equal(model.run(pp=3).weights, run.weights)
+    assert model.run(seed=1).column("loss") != run.column("loss")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma"}, 'model_type is "gemma", but Fullbore implements only llama, '),
+        ({"model_type": None}, "model_type is missing"),
+        ({"hidden_act": "mish"}, 'hidden_act is "mish"'),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, 'rope_scaling.rope_type is "dynamic"'),
+        ({"rope_scaling": {"rope_type": "linear"}}, "rope_scaling.factor is missing"),
+        ({"rope_scaling": "linear"}, "rope_scaling .* must be an object"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"add_cross_attention": True}, "add_cross_attention"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads is 3, but it must divide the 4 heads"),
+        ({"hidden_size": "48"}, "hidden_size .* whole number"),
+        ({"pad_token_id": 5000}, "pad_token_id is 5000"),
+        (
+            {"intermediate_size": 96},
+            r"gate_proj.weight .* shape \[80, 48\], but config.json calls for \[96, 48\]",
+        ),
+        ({"num_hidden_layers": 4}, "lack model.layers.3"),
+        ({"num_hidden_layers": 2}, "hold model.layers.2.* no part of the model"),
+    ],
+    ids=str,
+)
+def test_what_is_not_implemented_or_does_not_match_is_refused(folder, changes, message):
+    llama = folder("llama")
+    llama.configure(**changes)
+    with pytest.raises(UserError, match=message):
+        llama.run()
+    assert not llama.out.exists()
+
+
+def test_quantized_tensors_are_refused(folder):
+    llama = folder("llama")
+    llama.store(llama.weights | {"lm_head.weight": llama.weights["lm_head.weight"].to(torch.int8)})
+    with pytest.raises(UserError, match=r"lm_head\.weight .* quantized"):
+        llama.run()
+
+
+def test_gpt2_has_only_so_many_positions(folder):
+    with pytest.raises(UserError, match=r"--seq-len is 65, but .* only 64 positions"):
+        folder("gpt2").run(seq_len=65)

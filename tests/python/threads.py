@@ -1,0 +1,71 @@
+"""Trains with ranks as threads of this process, which is far quicker than starting them."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from fullbore import _native
+from fullbore.errors import RunError
+
+
+def on_ranks(settings, body, strict=False):
+    """Calls `body` with each rank's trainer, and returns the results in rank order."""
+    size = settings.get("pp", 1) * settings.get("dp", 1)
+    text = json.dumps({"threads": 1} | settings, default=str)
+    store = dist.HashStore()
+
+    def run(rank):
+        def connect(name, ranks):
+            own_store = dist.PrefixStore(name, store)
+            return _native.Group.shared_memory(own_store, ranks.index(rank), len(ranks), 60, strict)
+
+        return body(_native.Trainer(text, rank, size, connect))
+
+    with ThreadPoolExecutor(size) as pool:
+        futures = [pool.submit(run, rank) for rank in range(size)]
+    # A RunError may be a mere consequence of another rank's error.
+    errors = sorted(filter(None, (f.exception() for f in futures)), key=lambda e: isinstance(e, RunError))
+    if errors:
+        raise errors[0]
+    return [future.result() for future in futures]
+
+
+@dataclass
+class Run:
+    metrics: list
+    weights: dict
+    description: dict
+    folder: Path
+
+    @classmethod
+    def read(cls, out, description=None):
+        metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+        return cls(metrics, load_file(out / "model/model.safetensors"), description, out / "model")
+
+    def column(self, key):
+        return [line[key] for line in self.metrics]
+
+    def assert_same_bits(self, other):
+        for key in ("loss", "grad_norm", "grad_zeros", "loss_scale", "skipped"):
+            assert self.column(key) == other.column(key), key
+        assert self.weights.keys() == other.weights.keys()
+        for name, weight in self.weights.items():
+            assert torch.equal(weight.view(torch.uint8), other.weights[name].view(torch.uint8)), name
+
+
+def train(out, strict=False, **settings):
+    def body(trainer):
+        trainer.run(lambda line: None)
+        trainer.export(str(out / "model"))
+        return json.loads(trainer.describe())
+
+    return Run.read(out, on_ranks(settings | {"out": out}, body, strict)[0])
+
+
+def first_gradients(**settings):
+    return on_ranks(settings | {"out": "unused"}, lambda trainer: trainer.first_gradients())[0]
