@@ -41,52 +41,78 @@ struct Relu {
   }
 };
 
-// Calls body(Function{}, T{}, begin, end) on parts of the job.
-template <class Body>
-void in_parts(const ActivateJob& job, const Body& body) {
+// The kernels first evaluate the function on a *run* of elements, and then use the results. As one loop, the
+// chain of dependent instructions would be too long for the CPU to overlap its turns.
+constexpr int64_t kRun = 256;
+
+struct Tangents {
+  std::array<float, kRun> values;
+  std::array<float, kRun> slopes;
+};
+
+template <class Function, bool kSlopes, class T>
+HWY_NOINLINE void evaluate(const T* x, int64_t count, Tangents& tangents) {
+  for_each_vector(count, [&](int64_t i, auto lanes) HWY_ATTR {
+    const Tangent tangent = Function::at(load(x + i, lanes));
+    store(tangent.value, &tangents.values[i]);
+    if constexpr (kSlopes) store(tangent.slope, &tangents.slopes[i]);
+  });
+}
+
+template <bool kSlopes, class T>
+void evaluate(Activation activation, const T* x, int64_t count, Tangents& tangents) {
+  switch (activation) {
+    case Activation::Silu:
+      return evaluate<Silu, kSlopes>(x, count, tangents);
+    case Activation::Gelu:
+      return evaluate<Gelu, kSlopes>(x, count, tangents);
+    case Activation::GeluTanh:
+      return evaluate<GeluTanh, kSlopes>(x, count, tangents);
+    case Activation::Relu:
+      return evaluate<Relu, kSlopes>(x, count, tangents);
+  }
+}
+
+// Calls body(T{}, first, count, tangents) for each run, on all threads.
+template <bool kSlopes, class Body>
+void for_each_run(const ActivateJob& job, const Body& body) {
   parallel_for(job.count, grain_for(1), [&](int64_t begin, int64_t end) HWY_ATTR {
-    with_type(job.x.type, [&](auto element) HWY_ATTR {
-      switch (job.activation) {
-        case Activation::Silu:
-          return body(Silu{}, element, begin, end);
-        case Activation::Gelu:
-          return body(Gelu{}, element, begin, end);
-        case Activation::GeluTanh:
-          return body(GeluTanh{}, element, begin, end);
-        case Activation::Relu:
-          return body(Relu{}, element, begin, end);
+    with_type(job.x.type, [&]<class T>(T) HWY_ATTR {
+      HWY_ALIGN Tangents tangents;
+      for (int64_t first = begin; first < end; first += kRun) {
+        const int64_t count = std::min(kRun, end - first);
+        evaluate<kSlopes>(job.activation, job.x.as<T>() + first, count, tangents);
+        body(T{}, first, count, tangents);
       }
     });
   });
 }
 
 void activate(const ActivateJob& job) {
-  in_parts(job, [&]<class Function, class T>(Function, T, int64_t begin, int64_t end) HWY_ATTR {
-    const T* x = (job.x + begin).as<T>();
-    const T* up = (job.up + begin).as<T>();
-    T* out = (job.out + begin).as<T>();
-    for_each_vector(end - begin, [=](int64_t i, auto lanes) HWY_ATTR {
-      const Floats value = Function::at(load(x + i, lanes)).value;
+  for_each_run<false>(job, [&]<class T>(T, int64_t first, int64_t count, const Tangents& tangents) HWY_ATTR {
+    const T* up = (job.up + first).as<T>();
+    T* out = (job.out + first).as<T>();
+    for_each_vector(count, [&](int64_t i, auto lanes) HWY_ATTR {
+      const Floats value = load(&tangents.values[i]);
       store(up == nullptr ? value : value * load(up + i, lanes), out + i, lanes);
     });
   });
 }
 
 void activate_backward(const ActivateBackwardJob& job) {
-  in_parts(job.forward, [&]<class Function, class T>(Function, T, int64_t begin, int64_t end) HWY_ATTR {
-    const T* x = (job.forward.x + begin).as<T>();
-    const T* up = (job.forward.up + begin).as<T>();
-    const T* grad_out = (job.grad_out + begin).as<T>();
-    T* grad_x = (job.grad_x + begin).as<T>();
-    T* grad_up = (job.grad_up + begin).as<T>();
-    for_each_vector(end - begin, [=](int64_t i, auto lanes) HWY_ATTR {
-      const Tangent tangent = Function::at(load(x + i, lanes));
-      const Floats grad = load(grad_out + i, lanes);
-      const Floats grad_value = up == nullptr ? grad : grad * load(up + i, lanes);
-      if (up != nullptr) store(grad * tangent.value, grad_up + i, lanes);
-      store(grad_value * tangent.slope, grad_x + i, lanes);
-    });
-  });
+  for_each_run<true>(job.forward,
+                     [&]<class T>(T, int64_t first, int64_t count, const Tangents& tangents) HWY_ATTR {
+                       const T* up = (job.forward.up + first).as<T>();
+                       const T* grad_out = (job.grad_out + first).as<T>();
+                       T* grad_x = (job.grad_x + first).as<T>();
+                       T* grad_up = (job.grad_up + first).as<T>();
+                       for_each_vector(count, [&](int64_t i, auto lanes) HWY_ATTR {
+                         const Floats grad = load(grad_out + i, lanes);
+                         const Floats grad_value = up == nullptr ? grad : grad * load(up + i, lanes);
+                         if (up != nullptr) store(grad * load(&tangents.values[i]), grad_up + i, lanes);
+                         store(grad_value * load(&tangents.slopes[i]), grad_x + i, lanes);
+                       });
+                     });
 }
 
 }  // namespace

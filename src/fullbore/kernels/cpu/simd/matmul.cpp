@@ -127,15 +127,15 @@ class Rectangle {
 
   void take(const Step& step, const std::optional<Step>& next) {
     const PackedStrips strips(a_of(step), step.rows.size(), step.depth.size(), packed_a_);
-    if (next) lookahead_.later = {a_of(*next), next->rows.size(), next->depth.size()};
+    if (next) lookahead_.expect(1, {a_of(*next), next->rows.size(), next->depth.size()});
 
     for (int64_t column = step.columns.begin; column < step.columns.end; column += kPanelColumns) {
       const Range columns = step.columns.piece(column, kPanelColumns);
       pack_panels(job_.b.from(step.depth.begin, column), columns.size(), {packed_b_, step.depth.size()});
       if (columns.end < step.columns.end) {
-        lookahead_.sooner = panel_of(step, columns.end);
+        lookahead_.expect(0, panel_of(step, columns.end));
       } else if (next) {
-        lookahead_.sooner = panel_of(*next, next->columns.begin);
+        lookahead_.expect(0, panel_of(*next, next->columns.begin));
       }
       multiply_panel(step, strips, columns);
     }
@@ -171,7 +171,7 @@ class Rectangle {
       }
     }
     multiply_tile(strip, shape.rows, {packed_b_, kPanelColumns}, step.depth.size(),
-                  step.depth.begin == 0 ? Write::Assign : Write::Add, {sums, kPanelColumns}, &lookahead_);
+                  step.depth.begin == 0 ? Write::Assign : Write::Add, {sums, kPanelColumns}, lookahead_);
     if (finishes) finish({sums, kPanelColumns}, shape, corner);
   }
 

@@ -22,10 +22,10 @@ HWY_INLINE Floats load_up_to(const T* from, int64_t left) {
 // Calls body(row, elements) for the first rows of a row-major matrix. The body must capture by value: a
 // vector store may alias anything, so whatever is behind a reference would be read again after each one.
 template <class Body>
-HWY_INLINE void for_each_row(const Matrix& matrix, int64_t rows, const Body& body) {
+HWY_INLINE void walk_rows(const Matrix& matrix, int64_t rows, const Body& body) {
   with_type(matrix.data.type, [&]<class T>(T) HWY_ATTR {
     const Body own = body;
-    const T* elements = matrix.data.as<T>();
+    T* elements = matrix.data.as<T>();
     const int64_t stride = matrix.row_stride;
     for (int64_t row = 0, end = rows; row < end; ++row, elements += stride) own(row, elements);
   });
@@ -38,7 +38,7 @@ inline constexpr int64_t kRowsAhead = 4;
 inline void widen_rows(const Matrix& matrix, int64_t rows, int64_t columns, Rows to) {
   const int64_t whole = std::min(columns, matrix.columns) / kLineFloats * kLineFloats;
   const int64_t ahead = kRowsAhead * matrix.row_stride;
-  for_each_row(matrix, rows, [=, width = matrix.columns](int64_t row, const auto* from) HWY_ATTR {
+  walk_rows(matrix, rows, [=, width = matrix.columns](int64_t row, const auto* from) HWY_ATTR {
     for (int64_t line = 0; line < whole; line += kLineFloats) {
       __builtin_prefetch(from + ahead + line);
       for (int64_t i = 0; i < kLineFloats; i += kLanes) store(load(from + line + i), to[row] + line + i);
@@ -49,13 +49,9 @@ inline void widen_rows(const Matrix& matrix, int64_t rows, int64_t columns, Rows
 
 // The way back: rounds the first rows, times `factor`, into a row-major matrix.
 inline void narrow_rows(Rows from, int64_t rows, float factor, const Matrix& matrix) {
-  with_type(matrix.data.type, [&]<class T>(T) HWY_ATTR {
-    for (int64_t row = 0; row < rows; ++row) {
-      T* to = matrix.data.as<T>() + row * matrix.row_stride;
-      for_each_vector(matrix.columns, [&](int64_t i, auto lanes) HWY_ATTR {
-        store(load(from[row] + i) * splat(factor), to + i, lanes);
-      });
-    }
+  walk_rows(matrix, rows, [=, width = matrix.columns](int64_t row, auto* to) HWY_ATTR {
+    for_each_vector(width, [=](int64_t i, auto lanes)
+                               HWY_ATTR { store(load(from[row] + i) * splat(factor), to + i, lanes); });
   });
 }
 
@@ -130,11 +126,11 @@ void pack_by_rows(const Matrix& matrix, int64_t columns, Panels<kWidth> panels) 
       std::clamp<int64_t>((matrix.columns - kRead + kWidth) / kWidth * kWidth, 0, round_up(columns, kWidth));
   const int64_t ahead = kRowsAhead * matrix.row_stride;
   if (inside == kWidth) {
-    for_each_row(matrix, panels.depth, [=](int64_t row, const auto* from) HWY_ATTR {
+    walk_rows(matrix, panels.depth, [=](int64_t row, const auto* from) HWY_ATTR {
       for (int64_t i = 0; i < kWidth; i += kLanes) store(load(from + i), panels.at(0)[row] + i);
     });
   } else if (inside > 0) {
-    for_each_row(matrix, panels.depth, [=](int64_t row, const auto* from) HWY_ATTR {
+    walk_rows(matrix, panels.depth, [=](int64_t row, const auto* from) HWY_ATTR {
       float* to = panels.at(0)[row];
       for (int64_t column = 0; column < inside; column += kWidth, to += panels.spacing) {
         __builtin_prefetch(from + ahead + column);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "fullbore/kernels/cpu/simd/jobs.h"
@@ -23,7 +25,7 @@ class Prefetcher {
     runs_left_ = by_rows ? rows : columns;
   }
 
-  bool done() const { return runs_left_ == 0; }
+  bool done() const { return runs_left_ <= 0; }
 
   void fetch_line() {
     if (offset_ < run_bytes_) {
@@ -46,18 +48,28 @@ class Prefetcher {
   int64_t runs_left_ = 0;
 };
 
-// What a product will read next, and after that.
-struct Lookahead {
-  Prefetcher sooner;
-  Prefetcher later;
+// The blocks that will be needed soon. A running product fetches them in the order of their ranks.
+class Lookahead {
+ public:
+  static constexpr int kRanks = 4;
+
+  void expect(int rank, const Prefetcher& block) {
+    blocks_[rank] = block;
+    first_ = std::min(first_, rank);
+  }
 
   void fetch_line() {
-    if (!sooner.done()) {
-      sooner.fetch_line();
-    } else if (!later.done()) {
-      later.fetch_line();
+    if (first_ == kRanks) return;
+    if (blocks_[first_].done()) {
+      ++first_;
+    } else {
+      blocks_[first_].fetch_line();
     }
   }
+
+ private:
+  std::array<Prefetcher, kRanks> blocks_;
+  int first_ = kRanks;
 };
 
 }  // namespace fullbore::kernels::cpu

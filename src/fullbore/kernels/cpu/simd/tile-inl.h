@@ -45,7 +45,7 @@ enum class Write : uint8_t { Assign, Add };
 
 template <int kRows>
 HWY_NOINLINE void multiply_rows(const Strip& strip, Rows panel, int64_t depth, Write write, Rows tile,
-                                Lookahead* lookahead) {
+                                Lookahead& lookahead) {
   constexpr int64_t kDepthPerFetch = 8;
   Floats sums[kRows]
              [kPanelVectors];  // NOLINT(modernize-avoid-c-arrays): std::array drops a vector's attributes
@@ -66,7 +66,7 @@ HWY_NOINLINE void multiply_rows(const Strip& strip, Rows panel, int64_t depth, W
     right += panel.stride;
   };
   for (; depth >= kDepthPerFetch; depth -= kDepthPerFetch) {
-    if (lookahead != nullptr) lookahead->fetch_line();
+    lookahead.fetch_line();
     HWY_UNROLL(8)
     for (int64_t i = 0; i < kDepthPerFetch; ++i) step();
   }
@@ -81,7 +81,7 @@ HWY_NOINLINE void multiply_rows(const Strip& strip, Rows panel, int64_t depth, W
 // tile[rows, kPanelColumns] = or += strip[rows, depth] panel[depth, kPanelColumns], for up to kStripRows
 // rows. Each sum runs in the order of depth, whatever the shape of its tile.
 HWY_INLINE void multiply_tile(const Strip& strip, int64_t rows, Rows panel, int64_t depth, Write write,
-                              Rows tile, Lookahead* lookahead = nullptr) {
+                              Rows tile, Lookahead& lookahead) {
   if (rows == kStripRows) return multiply_rows<kStripRows>(strip, panel, depth, write, tile, lookahead);
   if ((rows & 4) != 0) multiply_rows<4>(strip, panel, depth, write, tile, lookahead);
   if ((rows & 2) != 0) multiply_rows<2>(strip, panel, depth, write, tile, lookahead);
