@@ -77,7 +77,10 @@ def run(args: argparse.Namespace) -> None:
     if args.svg:
         _write(args.svg, _schedule.draw_svg(program, costs, title))
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    print(_schedule.draw_text(program, costs, title, shutil.get_terminal_size((120, 24)).columns, colour), end="")
+    print(
+        _schedule.draw_text(program, costs, title, shutil.get_terminal_size((120, 24)).columns, colour),
+        end="",
+    )
 
 
 def _generate(args: argparse.Namespace) -> Program:
@@ -111,7 +114,11 @@ def _read(args: argparse.Namespace) -> Program:
     except OSError as error:
         raise UserError(f"cannot read {name}: {error.strerror}") from error
     program = _schedule.read_csv(text, name)
-    found = {"ranks": program.ranks, "microbatches": program.microbatches, "chunks": program.stages / program.ranks}
+    found = {
+        "ranks": program.ranks,
+        "microbatches": program.microbatches,
+        "chunks": program.stages / program.ranks,
+    }
     for flag, value in found.items():
         if getattr(args, flag) not in (None, value):
             raise UserError(f"--{flag} is {getattr(args, flag)}, but {name} has {value:g}")

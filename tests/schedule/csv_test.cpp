@@ -25,6 +25,7 @@ TEST(Csv, ReadsWhatEditorsAndSpreadsheetsSave) {
   for (const std::string_view text : {
            "\xEF\xBB\xBF"
            "0F0,0F1,,,0B0,0B1\r\n,1F0,1B0,1F1,1B1,\r\n",
+           "0F0;\"(0F1;0B0)OVERLAP_F_B\";0B1\n1F0\t1B0\t1F1\t1B1\n",
            "\n0F0, 0F1 ,\t0B0,0B1\n,,,\n\n1F0,1B0,1F1,1B1",
            "\"0F0\",\"0F1\",\"\",\"0B0\",\"0B1\"\r\"1F0\",\"1B0\",\"1F1\",\"1B1\"\r",
        }) {

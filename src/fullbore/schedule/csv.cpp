@@ -48,7 +48,7 @@ template <class... Parts>
 }
 
 std::string_view trim(std::string_view text) {
-  constexpr std::string_view kPadding = " \t\"";
+  constexpr std::string_view kPadding = " \"";
   text.remove_prefix(std::min(text.size(), text.find_first_not_of(kPadding)));
   return text.substr(0, text.find_last_not_of(kPadding) + 1);
 }
@@ -60,20 +60,32 @@ std::string_view take_until(std::string_view& text, std::string_view separators)
   return taken;
 }
 
-// No action holds a comma or a line break, so quotes are mere padding.
+// Spreadsheets may part cells by semicolons or tabs. The semicolon of an overlapped pair is the only
+// separator that a cell can hold, so quotes are mere padding.
+std::string_view take_cell(std::string_view& text) {
+  constexpr std::string_view kSeparators = ",;\t\r\n";
+  size_t end = text.find_first_of(kSeparators);
+  if (end != std::string_view::npos && text[end] == ';' && trim(text.substr(0, end)).starts_with('(')) {
+    end = text.find_first_of(kSeparators, end + 1);
+  }
+  const std::string_view cell = text.substr(0, end);
+  text.remove_prefix(cell.size());
+  return trim(cell);
+}
+
 std::vector<Cell> filled_cells(std::string_view text) {
   FULLBORE_REQUIRE(text.find('\0') == std::string_view::npos,
                    "this is not UTF-8 text: save it as CSV in UTF-8");
   if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
   std::vector<Cell> cells;
   for (int row = 1, column = 1; !text.empty();) {
-    const std::string_view content = trim(take_until(text, ",\r\n"));
+    const std::string_view content = take_cell(text);
     if (!content.empty()) {
       const int rank = cells.empty() ? 0 : cells.back().rank + (cells.back().row == row ? 0 : 1);
       cells.push_back({content, row, column, rank});
     }
     if (text.empty()) break;
-    const bool ends_row = text.front() != ',';
+    const bool ends_row = text.front() == '\r' || text.front() == '\n';
     row += ends_row ? 1 : 0;
     column = ends_row ? 1 : column + 1;
     text.remove_prefix(text.starts_with("\r\n") ? 2 : 1);

@@ -39,7 +39,8 @@ struct Chart {
   Timeline timeline;
   std::vector<std::vector<Bar>> bars;  // By rank.
   std::vector<const Look*> legend;
-  bool has_chunks = false;
+  std::string_view shaded;  // Which stages have the second look, if any.
+  int digits = 0;           // Of the last microbatch.
   std::string heading;
   std::string summary;
 };
@@ -56,7 +57,9 @@ Chart make_chart(const Program& program, const Costs& costs, std::string_view ti
   std::vector<int> chunk_of_stage(program.stages());
   for (int stage = 0; stage < program.stages(); ++stage)
     chunk_of_stage[stage] = chunks[program.rank_of_stage[stage]]++;
-  chart.has_chunks = std::ranges::max(chunks) > 1;
+  if (const int most = std::ranges::max(chunks); most > 1)
+    chart.shaded = most == 2 ? "a rank's second stage" : "every second stage";
+  chart.digits = static_cast<int>(std::to_string(program.microbatches - 1).size());
 
   for (int rank = 0; rank < program.ranks(); ++rank) {
     for (size_t i = 0; i < program.actions[rank].size(); ++i) {
@@ -84,14 +87,14 @@ struct TextScale {
 };
 
 // Where there is room, the shortest pass gets a whole number of columns, so that equal passes look equal.
-TextScale choose_scale(const Chart& chart, int microbatches, int room) {
+TextScale choose_scale(const Chart& chart, int room) {
   const double makespan = chart.timeline.makespan;
   if (makespan == 0) return {.columns = room};
   double shortest = makespan;
   for (const std::vector<Bar>& bars : chart.bars) {
     for (const Bar& bar : bars) shortest = std::min(shortest, bar.time.end - bar.time.start);
   }
-  const double label = static_cast<double>(1 + std::to_string(microbatches - 1).size());
+  const double label = 1 + chart.digits;
   double width = room * shortest / makespan;
   if (width >= 1) width = std::min(std::floor(width), label + 1);
   return {width / shortest, static_cast<int>(std::lround(makespan * width / shortest)), width >= label};
@@ -140,8 +143,8 @@ class Canvas {
   static constexpr double kTop = 48;
   static constexpr double kRow = 28;
   static constexpr double kPlot = 880;
-  static constexpr double kBubbleColumn = kLeft + kPlot + 60;
-  static constexpr double kMemoryColumn = kBubbleColumn + 96;
+  static constexpr double kBubbleColumn = kLeft + kPlot + 64;
+  static constexpr double kMemoryColumn = kBubbleColumn + 104;
   static constexpr double kWidth = kMemoryColumn + kMargin;
   static constexpr std::string_view kIdle = "#eef0f2";
 
@@ -173,7 +176,7 @@ constexpr std::string_view kAlignRight = R"(text-anchor="end")";
 
 void draw_rank(Canvas& canvas, const Chart& chart, int rank) {
   constexpr double kHeight = Canvas::kRow - 3;
-  constexpr double kDigitWidth = 6;
+  constexpr double kDigitWidth = 6.5;
   const double top = Canvas::kTop + rank * Canvas::kRow;
   const double baseline = top + 17;
   canvas.text(Canvas::kMargin, baseline, cat("rank ", rank));
@@ -183,9 +186,8 @@ void draw_rank(Canvas& canvas, const Chart& chart, int rank) {
     const double room = Canvas::kPlot * (bar.time.end - bar.time.start) / chart.timeline.makespan;
     const double width = room - std::min(1.0, room / 10);
     canvas.box(left, top, width, kHeight, bar.look->fill.at(bar.shade));
-    const std::string number = std::to_string(bar.microbatch);
-    if (width < kDigitWidth * static_cast<double>(number.size())) continue;
-    canvas.text(left + width / 2, baseline, number,
+    if (width < kDigitWidth * chart.digits) continue;
+    canvas.text(left + width / 2, baseline, cat(bar.microbatch),
                 cat(R"(font-size="11" text-anchor="middle")", bar.shade == 0 ? "" : R"( fill="#fff")"));
   }
   canvas.text(Canvas::kBubbleColumn, baseline, percent(chart.timeline.bubble_rate(rank)), kAlignRight);
@@ -194,17 +196,17 @@ void draw_rank(Canvas& canvas, const Chart& chart, int rank) {
 
 void draw_legend(Canvas& canvas, const Chart& chart, double top) {
   constexpr double kSwatch = 14;
-  constexpr double kEntry = 150;
+  constexpr double kLetterWidth = 7;
   double left = Canvas::kLeft;
   const auto entry = [&](std::string_view fill, std::string_view words) {
     canvas.box(left, top, kSwatch, kSwatch, fill);
     canvas.text(left + kSwatch + 6, top + 12, words);
-    left += kEntry;
+    left += 2.5 * kSwatch + kLetterWidth * static_cast<double>(words.size());
   };
   for (const Look* look : chart.legend) entry(look->fill[0], cat(look->letters[0], ": ", look->meaning));
   entry(Canvas::kIdle, "idle");
   canvas.text(Canvas::kWidth - Canvas::kMargin, top + 12,
-              cat("Numbers are microbatches.", chart.has_chunks ? " Dark: a rank's second stage." : ""),
+              cat("Numbers are microbatches.", chart.shaded.empty() ? "" : cat(" Dark: ", chart.shaded, ".")),
               kAlignRight);
 }
 
@@ -218,7 +220,7 @@ std::string draw_text(const Program& program, const Costs& costs, std::string_vi
   constexpr int kLeastRoom = 20;
   const Chart chart = make_chart(program, costs, title);
   const int room = std::max(kLeastRoom, columns - kRankColumns - kBubbleColumns - kMemoryColumns);
-  const TextScale scale = choose_scale(chart, program.microbatches, room);
+  const TextScale scale = choose_scale(chart, room);
 
   std::ostringstream out;
   const auto line = [&](const auto& rank, const std::string& row, const std::string& bubble,
@@ -234,7 +236,7 @@ std::string draw_text(const Program& program, const Costs& costs, std::string_vi
   }
   out << "\n";
   for (const Look* look : chart.legend) out << look->letters[0] << " " << look->meaning << "   ";
-  out << ". idle" << (chart.has_chunks ? "   lower case: a rank's second stage" : "") << "\n"
+  out << ". idle" << (chart.shaded.empty() ? "" : "   lower case: ") << chart.shaded << "\n"
       << chart.summary << "\n";
   return out.str();
 }
