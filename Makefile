@@ -73,6 +73,8 @@ build/dev/build.ninja: CMakePresets.json | .venv/.installed
 
 DEVICE ?= cuda
 GPU_PYTHON_PACKAGES ?=
+# PyTorch in bf16 takes minutes a step on a CPU without bf16 products.
+CONTESTANTS := fullbore-1,fullbore-1-bf16,torch-eager$(if $(filter cuda,$(DEVICE)),-bf16)
 ON_DEVICE := FULLBORE_TEST_DEVICE=$(DEVICE) PYTHONPATH="$(CURDIR)/python:$(CURDIR)/.deps/python" PYTHONUNBUFFERED=1
 
 gpu-deps:
@@ -87,5 +89,4 @@ gpu-check:
 	cmake --build --preset gpu
 	$(ON_DEVICE) ctest --preset gpu --parallel 4
 	$(ON_DEVICE) $(PYTHON) -m pytest $$($(PYTHON) -c 'import xdist; print("--numprocesses=auto --maxprocesses=6")' 2> /dev/null)
-	$(ON_DEVICE) $(PYTHON) benchmarks/train_speed.py --device $(DEVICE) --rounds 1 \
-		--only fullbore-1,fullbore-1-bf16,torch-eager,torch-eager-bf16 $(BENCH)
+	$(ON_DEVICE) $(PYTHON) benchmarks/train_speed.py --device $(DEVICE) --rounds 1 --only $(CONTESTANTS) $(BENCH)

@@ -57,6 +57,7 @@ def print_losses() -> None:
 def print_sample() -> None:
     import transformers
 
+    transformers.logging.disable_progress_bar()
     transformers.set_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(WORK / "model")
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(WORK / "model")
@@ -65,7 +66,7 @@ def print_sample() -> None:
     samples = model.generate(
         **prompt, max_length=128, do_sample=True, temperature=0.6, num_return_sequences=3
     )
-    print(*tokenizer.batch_decode(samples), sep="\n\n")
+    print(*tokenizer.batch_decode(samples), sep="\n\n---\n\n")
 
 
 def main() -> None:
