@@ -5,7 +5,7 @@ option(FULLBORE_PYTHON "Build the Python modules" ON)
 option(FULLBORE_TESTS "Build the C++ tests" OFF)
 option(FULLBORE_BENCHMARKS "Build the C++ benchmarks" OFF)
 # Each file that includes torch pays seconds for its templates, precompiled or not.
-option(FULLBORE_UNITY "Compile each folder that uses torch as one file" OFF)
+option(FULLBORE_UNITY "Compile each folder that uses torch as one file" ON)
 set(FULLBORE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 include(cmake/Compiler.cmake)

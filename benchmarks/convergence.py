@@ -86,7 +86,7 @@ def main() -> None:
     text = np.fromfile(args.text, dtype=np.uint8)
     if not FINAL_STEPS <= args.steps <= (len(text) - 1) // SEQUENCE // MODEL.batch:
         parser.error(
-            f"--steps must be at least {FINAL_STEPS}, and each takes {SEQUENCE * MODEL.batch} bytes of the text"
+            f"--steps is at least {FINAL_STEPS}, and each takes {SEQUENCE * MODEL.batch} bytes of the text"
         )
 
     curves: Curves = {mode: [] for mode in MODES}

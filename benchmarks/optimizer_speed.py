@@ -81,7 +81,8 @@ def compare(moments: str, peer: TorchStep, rounds: int) -> str:
     ours, theirs, copy = (statistics.median(column) for column in zip(*turns[WARMUP:], strict=True))
     billions = parameters / 1e9
     return (
-        f"{moments:8}{parameters / 1e6:11.1f}M{ours * 1e3:10.1f} ms{theirs * 1e3:9.1f} ms{theirs / ours:8.2f}x"
+        f"{moments:8}{parameters / 1e6:11.1f}M{ours * 1e3:10.1f} ms{theirs * 1e3:9.1f} ms"
+        f"{theirs / ours:8.2f}x"
         f"{bytes_moved(moments) * billions / ours:8.1f} GB/s{8 * billions / copy:7.1f} GB/s"
     )
 
@@ -91,9 +92,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
     peer = TorchStep()
-    print(
-        f"{'moments':8}{'parameters':>12}{'Fullbore':>13}{'PyTorch':>12}{'ratio':>9}{'moves':>13}{'a copy':>12}"
-    )
+    print("moments   parameters     Fullbore     PyTorch    ratio        moves      a copy")
     for moments in MOMENT_BYTES:
         print(compare(moments, peer, rounds), flush=True)
 

@@ -33,11 +33,32 @@ void bind_group(py::module_& module) {
   py::class_<Group>(module, "Group")
       .def_static("from_backend", from_backend, "backend"_a, "device"_a, name, ranks)
       .def_static("shared_memory", shared_memory, "store"_a, "rank"_a, "size"_a, "timeout_seconds"_a,
-                  "strict"_a = false, name, ranks, WithoutGil())
-      .def("abort", &Group::abort, WithoutGil());
+                  "strict"_a = false, name, ranks, WithoutGil());
 }
 
+// Throws on, to the next translator.
+void explain_lack_of_memory(std::exception_ptr thrown) {
+  constexpr const char* kAdvice =
+      "Out of memory. The model takes less on each rank with a larger --pp, --dtype bf16 or --moments 8bit, "
+      "and "
+      "the activations with --recompute or a smaller --micro-batch-size or --seq-len.";
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const std::bad_alloc&) {
+    throw RunError(kAdvice);
+  } catch (const c10::OutOfMemoryError&) {
+    throw RunError(kAdvice);
+  } catch (const c10::Error& error) {
+    // The CPU's allocator has no type of its own for this.
+    if (error.msg().find("can't allocate memory") == std::string::npos) throw;
+    throw RunError(kAdvice);
+  }
+}
+
+void check_config(const std::string& path) { const HfConfig accepted(read_json(path), path); }
+
 void bind_trainer(py::module_& module) {
+  module.def("check_config", check_config, "path"_a);
   const auto make = [](const std::string& settings, int rank, int world_size,
                        decltype(World::connect) connect) {
     const py::gil_scoped_release released;
@@ -59,6 +80,7 @@ void bind_trainer(py::module_& module) {
 
 PYBIND11_MODULE(_native, module) {
   fullbore::bindings::translate_errors();
+  pybind11::register_local_exception_translator(fullbore::bindings::explain_lack_of_memory);
   fullbore::bindings::bind_group(module);
   fullbore::bindings::bind_trainer(module);
 }

@@ -22,8 +22,8 @@ class Group:
     ) -> Group:
         """Connect ranks of one host. With `strict`, a send blocks until its receive is posted."""
 
-    def abort(self) -> None:
-        """Make the calls that wait, now or later, raise."""
+def check_config(path: str) -> None:
+    """Refuse a config.json that describes a model which Fullbore does not implement."""
 
 class Trainer:
     """One rank of `fullbore train`. Every rank makes the same calls. See engine/trainer.h."""

@@ -1,7 +1,7 @@
 """Makes the engine's process groups. They are built directly on a store, and torch.distributed keeps none."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +19,7 @@ class Groups:
     transport: str
     device: str
     timeout: float
+    _nccl_backends: list[Any] = field(default_factory=list)
 
     def connect(self, name: str, ranks: list[int]) -> Group:
         # Ranks start unevenly, and the store has more patience than a group with a short timeout.
@@ -43,6 +44,11 @@ class Groups:
         except RuntimeError as error:
             raise RunError(f"the other ranks did not come to `{name}`: {error}") from None
 
+    def close(self) -> None:
+        """After a run that went well. NCCL must finish what it has queued before the process exits."""
+        for backend in self._nccl_backends:
+            backend.shutdown()
+
     def _gloo(self, store: dist.Store, rank: int, size: int) -> Any:
         gloo: Any = dist.ProcessGroupGloo  # torch's stubs lack the constructor that takes options.
         timeout = timedelta(seconds=self.timeout)
@@ -58,4 +64,5 @@ class Groups:
         options._timeout = timedelta(seconds=self.timeout)
         options.group_name = name
         options.global_ranks_in_group = ranks
-        return dist.ProcessGroupNCCL(store, rank, len(ranks), options)
+        self._nccl_backends.append(dist.ProcessGroupNCCL(store, rank, len(ranks), options))
+        return self._nccl_backends[-1]

@@ -33,7 +33,8 @@ def find_model(name: str) -> Path:
             )
             raise UserError(f"--model {name} has no config.json.{hint}")
         return Path(name)
-    folder = _download("--model", name, "config.json", [GENERATION_CONFIG, *TOKENIZER_FILES, *_WEIGHTS])
+    _check_config(_download_first("--model", name, "config.json"))
+    folder = _download_all(name, ["config.json", GENERATION_CONFIG, *TOKENIZER_FILES, *_WEIGHTS])
     # Left alone, this would be a folder with only config.json, and would start from random weights.
     if not any(folder.glob("*.safetensors")):
         raise UserError(
@@ -46,7 +47,8 @@ def find_model(name: str) -> Path:
 def find_tokenizer(name: str) -> Path:
     if _is_folder("--tokenizer", name):
         return Path(name)
-    return _download("--tokenizer", name, "tokenizer.json", TOKENIZER_FILES)
+    _download_first("--tokenizer", name, "tokenizer.json")
+    return _download_all(name, TOKENIZER_FILES)
 
 
 def read_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
@@ -68,15 +70,25 @@ def _is_folder(flag: str, name: str) -> bool:
     return False
 
 
-def _download(flag: str, name: str, first: str, others: Iterable[str]) -> Path:
-    """One small file goes first, so that a wrong name fails early. Offline, both calls read the cache."""
-    from huggingface_hub import errors, hf_hub_download, snapshot_download  # Slow to import.
+def _check_config(path: Path) -> None:
+    """Refuses a model before its weights are downloaded. Once they are here, the ranks will say the same."""
+    if not any(path.parent.glob("*.safetensors")):
+        import torch  # noqa: F401  Slow to import. It loads the libraries that the next module needs.
+
+        from fullbore import _native
+
+        _native.check_config(str(path))
+
+
+def _download_first(flag: str, name: str, first: str) -> Path:
+    """One small file goes first, so that a wrong name fails early. Offline, the cache is read instead."""
+    from huggingface_hub import errors, hf_hub_download  # Slow to import.
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not sys.stderr.isatty():
         disable_progress_bars()
     try:
-        hf_hub_download(name, first)
+        return Path(hf_hub_download(name, first))
     except errors.GatedRepoError:
         raise UserError(
             f"{flag} {name} is gated. Accept its terms on the hub, then run `hf auth login`."
@@ -92,7 +104,12 @@ def _download(flag: str, name: str, first: str, others: Iterable[str]) -> Path:
         ) from None
     except errors.EntryNotFoundError:
         raise UserError(f"{flag} {name} has no {first} on the hub.") from None
+
+
+def _download_all(name: str, patterns: Iterable[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
     try:
-        return Path(snapshot_download(name, allow_patterns=[first, *others], ignore_patterns="*/*"))
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*"))
     except Exception as error:  # Those of the HTTP client, which differs between releases, pass through.
         raise RunError(f"cannot download {name}: {error}") from None

@@ -80,8 +80,8 @@ GROUPS = {
         Option(
             "schedule_memory",
             Number(),
-            "activation memory for zb-auto and zb-v, as a multiple of 1f1b's",
-            "1",
+            "limit on the schedule's activation memory, as a multiple of 1f1b's",
+            "1 for zb-auto and zb-v, else none",
         ),
         Option(
             "post_validation",

@@ -36,7 +36,7 @@ class Output:
             raise UserError(f"--out {self.folder}: {nearest} is not a folder.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise UserError(f"--out {self.folder}: no permission to write in {nearest}.")
-        held = [path.name for path in (*self._records, self.model) if os.path.lexists(path)]
+        held = [path.name for path in (*self._records, self.model) if _holds_something(path)]
         if held and not self.overwrite:
             raise UserError(
                 f"{self.folder} already holds a run ({', '.join(held)}). "
@@ -93,6 +93,11 @@ class Output:
             raise UserError(f"another run is writing to {self.folder}. Choose another --out.") from None
         except OSError:
             pass  # Some network file systems cannot lock a folder, which is no reason not to train.
+
+
+def _holds_something(path: Path) -> bool:
+    """A run that failed in its first step leaves an empty metrics.jsonl, which is not worth keeping."""
+    return path.stat().st_size > 0 if path.is_file() else os.path.lexists(path)
 
 
 def _remove(path: Path) -> None:

@@ -32,6 +32,8 @@ class Display:
             print(text, flush=True)
 
     def report(self, event: Event, data: Any) -> None:
+        for warning in data.get("warnings", []):
+            print(f"fullbore: warning: {warning}", file=sys.stderr)
         if event == "started":
             self._start(data)
         elif event == "stepped":
@@ -43,8 +45,6 @@ class Display:
             self._bar = None
 
     def _start(self, description: dict[str, Any]) -> None:
-        for warning in description["warnings"]:
-            print(f"fullbore: warning: {warning}", file=sys.stderr)
         self.say(_summary(description))
         self._steps = description["settings"]["steps"]
         if sys.stdout.isatty() and self._console.is_interactive:

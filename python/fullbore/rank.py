@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -49,6 +50,7 @@ def train(job: Job, place: Place, threads: int, open_store: OpenStore, report: R
         trainer.export(str(job.output.staging))
         if leads:
             job.output.publish()
+    groups.close()
     groups.meet("finished", everyone, wait=leads)  # Rank 0 may host the store, so it leaves last.
 
 
@@ -56,6 +58,9 @@ def _join(job: Job, place: Place, open_store: OpenStore) -> Groups:
     gpus = 0 if job.device == "cpu" else torch.cuda.device_count()
     device = choose_device(job.device, place, gpus)
     transport = choose_transport(job.transport, job.device, place, gpus)
+    if transport == "nccl" and place.size > 1:
+        # Loading a kernel on first use can wait for a posted receive, which in turn waits for this rank.
+        os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
     if device != "cpu":
         torch.cuda.set_device(device)
     patience = timedelta(seconds=max(job.timeout, _START_UP_SECONDS))

@@ -93,6 +93,7 @@ TEST(Engine, AStepWithoutTargetsChangesNothing) {
   });
   EXPECT_TRUE(run.results[2].skipped);
   EXPECT_EQ(run.results[2].loss, 0);
+  EXPECT_THAT(run.results[2].warnings, ::testing::ElementsAre(::testing::HasSubstr("no targets")));
   EXPECT_TRUE(run.masters.equal(train_tiny(options, tied_model, 2).masters));
 }
 

@@ -7,7 +7,7 @@
 namespace fullbore::kernels {
 namespace {
 
-struct Shape {
+struct ProductShape {
   int64_t m, k, n;
 };
 
@@ -40,7 +40,7 @@ void verify_product(const Tensor& a, const Tensor& b) {
 TEST(Matmul, HandlesEveryTypeAndOrientation) {
   for (const auto type : kTypes) {
     for (const auto [m, k, n] :
-         {Shape{1, 1, 1}, {5, 1, 3}, {1, 9, 17}, {23, 37, 1}, {13, 70, 64}, {59, 131, 83}}) {
+         {ProductShape{1, 1, 1}, {5, 1, 3}, {1, 9, 17}, {23, 37, 1}, {13, 70, 64}, {59, 131, 83}}) {
       for (const int way : {0, 1, 2, 3}) {
         SCOPED_TRACE(cat(type, " ", m, "x", k, "x", n, ", way ", way));
         verify_product(operand(m, k, type, way / 2 == 1), operand(k, n, type, way % 2 == 1));
@@ -51,7 +51,7 @@ TEST(Matmul, HandlesEveryTypeAndOrientation) {
 
 TEST(Matmul, HandlesSizesPastEachLevelOfBlocking) {
   for (const auto [m, k, n] :
-       {Shape{1031, 20, 19}, {7, 1100, 1091}, {8, 650, 1152}, {1030, 601, 5}, {3, 5, 50257}}) {
+       {ProductShape{1031, 20, 19}, {7, 1100, 1091}, {8, 650, 1152}, {1030, 601, 5}, {3, 5, 50257}}) {
     for (const bool transposed : {false, true}) {
       SCOPED_TRACE(cat(m, "x", k, "x", n, ", transposed ", transposed));
       const auto type = transposed ? at::kBFloat16 : at::kFloat;
@@ -61,7 +61,7 @@ TEST(Matmul, HandlesSizesPastEachLevelOfBlocking) {
 }
 
 TEST(Matmul, HandlesEmptyOperands) {
-  for (const auto [m, k, n] : {Shape{0, 4, 5}, {4, 0, 5}, {7, 0, 64}, {4, 5, 0}}) {
+  for (const auto [m, k, n] : {ProductShape{0, 4, 5}, {4, 0, 5}, {7, 0, 64}, {4, 5, 0}}) {
     for (const bool transposed : {false, true}) {
       verify_product(operand(m, k, at::kBFloat16, transposed), operand(k, n, at::kBFloat16, transposed));
     }

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers
+
 from reference import MODELS, five_steps, load_model, train_reference
 from threads import first_gradients, train
 
@@ -78,7 +79,7 @@ def test_256_microbatches_in_bf16_add_up_in_fp32(tmp_path, device):
 
 
 def test_dropout_costs_what_it_does_in_transformers(tmp_path, device):
-    """The masks differ, so this compares the gradient's norm over a large batch, which dropout changes a lot."""
+    """The masks differ, so this compares a large batch's gradient norm, which dropout changes a lot."""
     dropout = {"attn_pdrop": 0.3, "embd_pdrop": 0.3, "resid_pdrop": 0.3}
     settings = five_steps(tmp_path, "gpt2", device, **dropout) | {"steps": 1, "batch_size": 512}
     settings |= {"micro_batch_size": 64}

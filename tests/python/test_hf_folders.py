@@ -2,11 +2,11 @@ import json
 
 import pytest
 import torch
-from reference import five_steps, load_model, make_model
 from safetensors.torch import load_file, save_file
-from threads import train
 
 from fullbore.errors import UserError
+from reference import five_steps, load_model, make_model
+from threads import train
 
 
 class Folder:
@@ -73,6 +73,14 @@ def test_a_tied_head_that_differs_is_untied(folder):
     assert "trained apart" in run.description["warnings"][0]
 
 
+def test_a_tied_head_that_differs_only_in_its_last_row_is_untied(folder):
+    tied = folder("llama-tied")
+    head = tied.weights["model.embed_tokens.weight"].clone()
+    head[-1] += 1
+    tied.store(tied.weights | {"lm_head.weight": head})
+    assert torch.equal(tied.run().weights["lm_head.weight"], head)
+
+
 def test_both_spellings_of_rotary_settings(folder):
     llama = folder("llama-linear")
     new = llama.run()
@@ -114,6 +122,8 @@ def test_a_config_alone_starts_from_weights_like_those_of_transformers(folder, n
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"add_cross_attention": True}, "add_cross_attention"),
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3, but it must divide the 4 heads"),
+        ({"hidden_size": 50}, "hidden_size is 50, but it must be a multiple of the 4 heads"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ({"hidden_size": "48"}, "hidden_size .* whole number"),
         ({"pad_token_id": 5000}, "pad_token_id is 5000"),
         (

@@ -17,6 +17,7 @@ WANTED = ["config.json", "tokenizer.json", "model.safetensors.index.json", "mode
 REPOSITORIES = {
     "us/whole": [*WANTED, "pytorch_model.bin", "consolidated.safetensors", "modeling.py", "onnx/config.json"],
     "us/pickled": ["config.json", "pytorch_model.bin"],
+    "us/gemma": WANTED,
 }
 # The client reads its settings on import, so it gets a process of its own.
 FIND = """
@@ -30,9 +31,13 @@ for name in sys.argv[1:]:
 """
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Each file holds its own name."""
+def contents(repository, name):
+    if name != "config.json":
+        return name
+    return json.dumps({"model_type": "gemma" if repository == "us/gemma" else "llama"})
 
+
+class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
 
@@ -53,11 +58,19 @@ class Hub(BaseHTTPRequestHandler):
             case None, _:
                 return ""
             case _, ["resolve", _, name]:
-                return name
+                return contents(repository, name)
             case names, ["tree", *_]:
-                oids = {name: hashlib.sha1(name.encode()).hexdigest() for name in names}
+                files = {name: contents(repository, name).encode() for name in names}
                 return json.dumps(
-                    [{"type": "file", "path": n, "size": len(n), "oid": oids[n]} for n in names]
+                    [
+                        {
+                            "type": "file",
+                            "path": name,
+                            "size": len(body),
+                            "oid": hashlib.sha1(body).hexdigest(),
+                        }
+                        for name, body in files.items()
+                    ]
                 )
             case names, _:
                 return json.dumps(
@@ -88,11 +101,15 @@ def find(tmp_path):
         server.shutdown()
 
 
-def test_only_what_is_needed_is_downloaded_and_then_found_offline(find):
-    whole, pickled, absent = find("us/whole", "us/pickled", "us/absent", offline=False)
-    assert {path.name: path.read_text() for path in Path(whole).iterdir()} == {name: name for name in WANTED}
+def test_only_what_is_needed_is_downloaded_and_then_found_offline(find, tmp_path):
+    whole, pickled, absent, gemma = find("us/whole", "us/pickled", "us/absent", "us/gemma", offline=False)
+    assert {path.name: path.read_text() for path in Path(whole).iterdir()} == {
+        name: contents("us/whole", name) for name in WANTED
+    }
     assert "has no safetensors weights" in pickled
     assert "us/absent is no folder, and the hub has no public model of that name" in absent
+    assert 'model_type is "gemma"' in gemma
+    assert not list(tmp_path.glob("**/*gemma*/**/*.safetensors"))
 
     cached, absent = find("us/whole", "us/absent", offline=True)
     assert cached == whole

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from reference import five_steps, make_model
-from threads import on_ranks, train
 
 from fullbore.errors import RunError, UserError
+from reference import five_steps, make_model
+from threads import on_ranks, train
 
 
 @pytest.fixture

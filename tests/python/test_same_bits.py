@@ -5,6 +5,7 @@ import json
 import random
 
 import pytest
+
 import torch_schedules
 from reference import five_steps
 from threads import Run, train

@@ -17,6 +17,15 @@ bool is_plain_float(at::ScalarType type) {
   return type == at::kFloat || type == at::kBFloat16 || type == at::kHalf || type == at::kDouble;
 }
 
+// Every rank asks this, so it reads a few rows at a time.
+bool same_values(const WeightFolder& weights, const TensorInfo& one, const TensorInfo& other) {
+  if (one.shape != other.shape || one.shape.empty()) return false;
+  for (RowRange rows{.first = 0, .count = 128}; rows.first < one.shape[0]; rows.first += rows.count) {
+    if (!weights.read(one.name, rows).equal(weights.read(other.name, rows).to(one.type))) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 HfFolder::HfFolder(const std::filesystem::path& path)
@@ -36,7 +45,7 @@ void HfFolder::settle_tying() {
   const TensorInfo head = stored_.at(kHead);
   if (!stored_.try_emplace(embedding, head).second) {
     const TensorInfo& table = stored_.at(embedding);
-    if (!weights_.value().read(table.name).equal(weights_.value().read(head.name).to(table.type))) {
+    if (!same_values(weights_.value(), table, head)) {
       config_.untie_embeddings();
       warnings_.push_back(cat("The config ties the embeddings, but ", table.name, " and ", head.name,
                               " differ. They are trained apart."));

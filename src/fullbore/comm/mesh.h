@@ -17,8 +17,6 @@ class Mesh {
 
   int rank() const { return world_.rank; }
   int size() const { return world_.size; }
-  int pp() const { return world_.size / dp_; }
-  int dp() const { return dp_; }
   int pipeline_rank() const { return world_.rank / dp_; }
   int replica() const { return world_.rank % dp_; }
   int rank_at(int pipeline_rank, int replica) const { return pipeline_rank * dp_ + replica; }

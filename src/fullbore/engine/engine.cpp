@@ -35,11 +35,10 @@ Engine::Engine(nn::Model model, const nn::Microbatch& typical, const EngineOptio
       judge_(options.clip, options.dtype == at::kHalf ? LossScale(options.loss_scale) : LossScale()),
       tally_(runtime_, mesh_),
       executor_(model_, scheduler_.waiting().rest, runtime_, mesh_, parameters_) {
-  load(weights);
-  everyone_.barrier();
   executor_.loss().bins = tally_.loss_bins();
   if (scheduler_.wants_costs()) profile_.emplace(std::ssize(model_));
   if (options.trace) trace_.emplace(everyone_);
+  load(weights);
 }
 
 Engine::~Engine() {
@@ -105,8 +104,7 @@ StepResult Engine::apply_gradients(const Batch& batch, const Batch* next) {
   }
 
   StepResult result = await_totals(batch);
-  const Verdict verdict =
-      batch.tokens > 0 ? judge_.decide(result.loss, result.grad_norm) : judge_.pass_over();
+  const Verdict verdict = judge(result);
   if (runs_ahead && verdict == expected) {
     opened_step_ = next->step;
     result.speculation = Speculation::Accepted;
@@ -116,10 +114,8 @@ StepResult Engine::apply_gradients(const Batch& batch, const Batch* next) {
   }
   timed("update", batch.step, [&] { optimizer_.step(batch.lr, verdict); });
 
-  if (profile_ && profile_->end_step()) plan_with_measured_costs();
+  if (profile_ && profile_->end_step()) plan_with_measured_costs(result);
   runtime_.pool.trim();
-  result.skipped = verdict.skip;
-  result.skipped_steps = judge_.skipped_steps();
   result.phase_seconds = std::exchange(phase_seconds_, {});
   result.seconds = now() - std::exchange(step_start_, std::nullopt).value();
   return result;
@@ -158,15 +154,36 @@ StepResult Engine::await_totals(const Batch& batch) {
           .peak_memory_bytes = std::move(totals.peak_memory_bytes)};
 }
 
+Verdict Engine::judge(StepResult& result) {
+  const Verdict verdict =
+      result.tokens > 0 ? judge_.decide(result.loss, result.grad_norm) : judge_.pass_over();
+  result.skipped = verdict.skip;
+  result.skipped_steps = judge_.skipped_steps();
+  if (result.tokens == 0) {
+    result.warnings.push_back(cat("Step ", result.step, " was skipped: it has no targets."));
+  } else if (judge_.is_failing()) {
+    result.warnings.push_back(
+        cat("Step ", result.step,
+            " was skipped: its loss or gradient is infinite or NaN. The run may have diverged."));
+  }
+  return verdict;
+}
+
 double Engine::take_idle_seconds() {
   const double so_far = executor_.seconds_waited() + seconds_waited_for_totals_;
   return so_far - std::exchange(idle_seconds_reported_, so_far);
 }
 
-void Engine::plan_with_measured_costs() {
+void Engine::plan_with_measured_costs(StepResult& result) {
   const MeasuredCosts costs =
       std::exchange(profile_, std::nullopt).value().share(everyone_, executor_.links().measure_latency());
-  scheduler_.plan(costs.blocks, costs.latency);
+  try {
+    scheduler_.plan(costs.blocks, costs.latency);
+  } catch (const UserError& error) {
+    // The program that has run so far is a better answer than ending the run.
+    result.warnings.push_back(
+        cat("The schedule stays as it is, since the measured costs allow no other. ", error.what()));
+  }
 }
 
 at::Tensor Engine::gather(const Parameter& parameter, Part part) {

@@ -63,7 +63,6 @@ class Engine {
   const Mesh& mesh() const { return mesh_; }
   const Scheduler& scheduler() const { return scheduler_; }
   const Pool& pool() const { return runtime_.pool; }
-  const AdamW& optimizer() const { return optimizer_; }
   const ParameterStore& parameters() const { return parameters_; }
 
  private:
@@ -71,7 +70,8 @@ class Engine {
   void run(const schedule::Program& phase, const Batch& batch);
   bool should_run_ahead() const;
   StepResult await_totals(const Batch& batch);
-  void plan_with_measured_costs();
+  void plan_with_measured_costs(StepResult& result);
+  Verdict judge(StepResult& result);
   double take_idle_seconds();
 
   // Adds the time of the work to a phase of the step.

@@ -49,26 +49,32 @@ bool Scheduler::wants_costs() const {
 }
 
 void Scheduler::plan(const std::vector<schedule::StageCost>& blocks, double latency) {
-  const schedule::Costs& costs =
-      request_.costs.emplace(stage_costs(blocks, stage_of_block_, stages_, latency));
-  if (options_.memory) request_.memory_limit = *options_.memory * memory_of_1f1b(costs, request_.ranks);
+  const schedule::Costs costs = stage_costs(blocks, stage_of_block_, stages_, latency);
+  const bool may_run_ahead = options_.post_validation != PostValidation::Off;
+  const Program waiting = generate(costs, Objective::Makespan);
+  const Program ahead = may_run_ahead && wants_costs() ? generate(costs, Objective::Span) : waiting;
+  const bool pays = simulate(ahead, costs).span < (1 - kLeastSaving) * simulate(waiting, costs).makespan;
 
-  const Program waiting = generate(Objective::Makespan);
   waiting_ = compile(waiting);
   ahead_.reset();
-  if (options_.post_validation == PostValidation::Off) return;
-
-  const Program ahead = wants_costs() ? generate(Objective::Span) : waiting;
-  const bool pays = simulate(ahead, costs).span < (1 - kLeastSaving) * simulate(waiting, costs).makespan;
-  if (pays || options_.post_validation == PostValidation::On) ahead_ = compile(ahead);
+  if (options_.post_validation == PostValidation::On || (may_run_ahead && pays)) ahead_ = compile(ahead);
 }
 
-Program Scheduler::generate(Objective objective) {
-  request_.objective = objective;
-  if (!options_.program) return schedule::generate(request_);
-  if (request_.costs && request_.memory_limit)
-    verify(*options_.program, *request_.costs, *request_.memory_limit);
-  return *options_.program;
+Program Scheduler::generate(const schedule::Costs& costs, Objective objective) const {
+  schedule::Request request = request_;
+  request.costs = costs;
+  request.objective = objective;
+  if (!options_.memory) return options_.program ? *options_.program : schedule::generate(request);
+
+  const double limit = *options_.memory * memory_of_1f1b(costs, request.ranks);
+  request.memory_limit = limit;
+  try {
+    if (!options_.program) return schedule::generate(request);
+    verify(*options_.program, costs, limit);
+    return *options_.program;
+  } catch (const UserError& error) {
+    throw UserError(cat("--schedule-memory ", *options_.memory, " is too little: ", error.what()));
+  }
 }
 
 schedule::Phases Scheduler::compile(const Program& program) const {

@@ -40,11 +40,11 @@ class Scheduler {
 
   // Whether measured costs could give another program.
   bool wants_costs() const;
-  // Plans again. The blocks stay where they are.
+  // Plans again. The blocks stay where they are, and so does all else if it throws.
   void plan(const std::vector<schedule::StageCost>& blocks, double latency);
 
  private:
-  schedule::Program generate(schedule::Objective objective);
+  schedule::Program generate(const schedule::Costs& costs, schedule::Objective objective) const;
   schedule::Phases compile(const schedule::Program& program) const;
 
   ScheduleOptions options_;

@@ -22,6 +22,7 @@ std::string to_json(const StepResult& result) {
                               {"speculation", name_of(result.speculation, speculations)}};
   for (const auto& [phase, seconds] : result.phase_seconds)
     line["phase_seconds"][std::string(phase)] = seconds;
+  if (!result.warnings.empty()) line["warnings"] = result.warnings;
   return line.dump();
 }
 

@@ -33,6 +33,7 @@ struct StepResult {
   bool skipped;  // For an infinity, a NaN, or no token at all.
   int64_t skipped_steps;
   Speculation speculation;
+  std::vector<std::string> warnings;
 
   double seconds;
   std::map<std::string_view, double> phase_seconds;

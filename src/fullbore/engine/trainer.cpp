@@ -56,6 +56,9 @@ std::string Trainer::describe() const {
     warnings.push_back(
         cat("--seq-len ", sampling_.seq_len, " is past the model's context of ", context, "."));
   }
+  if (learning_rate_.warmup_steps > learning_rate_.steps) {
+    warnings.emplace_back("--warmup-steps is more than --steps, so the rate never reaches --lr.");
+  }
   return Json{{"settings", settings_.resolved()}, {"parameters", parameters},
               {"samples", samples_.size()},       {"tokens", samples_.tokens()},
               {"blocks_by_rank", blocks_by_rank}, {"warnings", warnings}}
@@ -112,6 +115,7 @@ void Trainer::export_model(const std::filesystem::path& folder) {
   for (const HfTensor& tensor : tensors_) {
     for (const Parameter* part : tensor.parts) weights(*part);
   }
+  synchronize(device_);  // A GPU has only queued the sends, and this rank is about to exit.
 }
 
 std::map<std::string, at::Tensor> Trainer::first_gradients() {

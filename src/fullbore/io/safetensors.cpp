@@ -194,11 +194,20 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(path
   }
 }
 
-at::Tensor SafetensorsFile::read(const std::string& name) const {
+at::Tensor SafetensorsFile::read(const std::string& name, std::optional<RowRange> rows) const {
   const auto found = tensors_.find(name);
   FULLBORE_REQUIRE(found != tensors_.end(), file_.path().string(), " has no tensor ", name, ".");
-  at::Tensor tensor = at::empty(found->second.shape, found->second.type);
-  file_.read(offsets_.at(name), bytes_of(tensor));
+  TensorInfo part = found->second;
+  int64_t offset = offsets_.at(name);
+  if (rows) {
+    const int64_t all = part.shape.at(0);
+    const int64_t first = std::min(rows->first, all);
+    part.shape[0] = first;
+    offset += part.bytes();
+    part.shape[0] = std::min(rows->count, all - first);
+  }
+  at::Tensor tensor = at::empty(part.shape, part.type);
+  file_.read(offset, bytes_of(tensor));
   return tensor;
 }
 

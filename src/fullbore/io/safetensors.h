@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,6 +24,12 @@ struct TensorInfo {
   bool operator==(const TensorInfo&) const = default;
 };
 
+// A part of a tensor's first dimension. It may reach past the end.
+struct RowRange {
+  int64_t first;
+  int64_t count;
+};
+
 // Gives the tensor that is described, on any device and with any strides.
 using FetchTensor = std::function<at::Tensor(const TensorInfo&)>;
 
@@ -34,7 +41,7 @@ class SafetensorsFile {
   const std::map<std::string, TensorInfo>& tensors() const { return tensors_; }
 
   // A new CPU tensor. Any thread may call it.
-  at::Tensor read(const std::string& name) const;
+  at::Tensor read(const std::string& name, std::optional<RowRange> rows = {}) const;
 
  private:
   InputFile file_;

@@ -157,10 +157,10 @@ void WeightFolder::add_unclaimed_tensors(const Shard& shard) {
   }
 }
 
-at::Tensor WeightFolder::read(const std::string& name) const {
+at::Tensor WeightFolder::read(const std::string& name, std::optional<RowRange> rows) const {
   const auto home = homes_.find(name);
   FULLBORE_REQUIRE(home != homes_.end(), "The weights in ", folder_.string(), " have no tensor ", name, ".");
-  return home->second->read(name);
+  return home->second->read(name, rows);
 }
 
 void write_weight_folder(const fs::path& folder, const std::vector<TensorInfo>& tensors,

@@ -26,7 +26,7 @@ class WeightFolder {
   const std::map<std::string, TensorInfo>& tensors() const { return tensors_; }
 
   // A new CPU tensor. Any thread may call it.
-  at::Tensor read(const std::string& name) const;
+  at::Tensor read(const std::string& name, std::optional<RowRange> rows = {}) const;
 
  private:
   using Shard = std::shared_ptr<const SafetensorsFile>;

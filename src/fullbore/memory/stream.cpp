@@ -176,6 +176,11 @@ void claim(const at::Tensor& tensor) {
       .recordDataPtrOnStream(tensor.storage().data_ptr(), current_stream(tensor.device()));
 }
 
+at::Tensor upload(const at::Tensor& tensor, at::Device device) {
+  if (device.is_cpu() || !tensor.is_cpu()) return tensor;
+  return tensor.pin_memory().to(device, tensor.scalar_type(), /*non_blocking=*/true);
+}
+
 void synchronize(at::Device device) {
   if (!device.is_cpu()) current_stream(device).synchronize();
 }

@@ -50,6 +50,9 @@ class Stream {
 // Tells a GPU's allocator that the calling thread's stream uses a tensor that another stream allocated.
 void claim(const at::Tensor& tensor);
 
+// A host tensor on the device. The copy does not wait for the work that a GPU has queued.
+at::Tensor upload(const at::Tensor& tensor, at::Device device);
+
 // Waits until the device has done all that the calling thread has queued.
 void synchronize(at::Device device);
 

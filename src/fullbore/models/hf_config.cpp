@@ -97,6 +97,8 @@ void read_qwen_windows(const Fields& config, DecoderConfig& decoder) {
 DecoderConfig read_llama(const Fields& config) {
   DecoderConfig decoder =
       read_llama_like(config, {.vocabulary = 32000, .mlp_hidden = 11008, .context = 2048});
+  if (decoder.hidden % decoder.heads != 0)
+    config.refuse("hidden_size", cat("it must be a multiple of the ", decoder.heads, " heads"));
   read_attention_bias(config, decoder);
   decoder.biases.mlp = config.flag("mlp_bias").value_or(false);
   return decoder;
@@ -184,7 +186,8 @@ Choices<Family> families() {
 }
 
 void refuse_unimplemented(const Fields& config) {
-  for (const char* key : {"quantization_config", "auto_map", "per_layer_config", "pruned_heads"}) {
+  for (const char* key :
+       {"quantization_config", "auto_map", "per_layer_config", "pruned_heads", "transformers_weights"}) {
     if (config.has(key) && !config.json()[key].empty()) config.refuse(key, "Fullbore does not implement it");
   }
   for (const char* key :

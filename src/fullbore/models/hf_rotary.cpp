@@ -78,6 +78,7 @@ void write_rotary(const RotaryConfig& rotary, Json& config) {
   Json rope = config.value(rope_key(config), Json());
   rope["rope_type"] = name_of(rotary.scaling, scalings());
   rope["rope_theta"] = rotary.theta;
+  if (rotary.scaling != Scaling::None) rope["factor"] = rotary.factor;
   config["rope_parameters"] = rope;
 
   rope.erase("rope_theta");

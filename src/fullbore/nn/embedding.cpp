@@ -1,5 +1,7 @@
 #include "fullbore/nn/embedding.h"
 
+#include "fullbore/memory/stream.h"
+
 namespace fullbore::nn {
 
 Tensor embed(const Pass& pass, const Tensor& ids, const Embedding& embedding) {
@@ -9,7 +11,7 @@ Tensor embed(const Pass& pass, const Tensor& ids, const Embedding& embedding) {
   at::DimVector sizes(ids.sizes());
   sizes.push_back(table.size(1));
   const Tensor out = pass.empty(sizes, table.scalar_type());
-  pass.kernels().gather_rows(table, rows.to(table.device()), as_rows(out));
+  pass.kernels().gather_rows(table, upload(rows, table.device()), as_rows(out));
 
   return operation.finish(out, [&pass, embedding, rows](const Tensors& grads) {
     const Tensor trained_rows = rows.masked_fill(rows.eq(embedding.padding_row), -1);

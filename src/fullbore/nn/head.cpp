@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fullbore/base/arithmetic.h"
+#include "fullbore/memory/stream.h"
 
 namespace fullbore::nn {
 namespace {
@@ -60,7 +61,7 @@ Tensor head_loss(const Pass& pass, const Tensor& x, const Tensor& targets, const
       pass.empty({}, at::kFloat), [&pass, head, targets, logits, input = pass.save(x)](const Tensors&) {
         const Tensor grad_x = pass.empty_like(input.get());
         const Tensor rows = as_rows(input.get());
-        const Tensor flat_targets = targets.contiguous().flatten().to(rows.device());
+        const Tensor flat_targets = upload(targets.contiguous().flatten(), rows.device());
         if (head.works_in_chunks(targets.numel())) {
           backward_in_chunks(pass, rows, flat_targets, head, as_rows(grad_x));
         } else {

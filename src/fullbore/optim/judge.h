@@ -29,6 +29,9 @@ class Judge {
   double loss_scale() const { return loss_scale_.value(); }
   int64_t skipped_steps() const { return skipped_steps_; }
 
+  // Whether the latest steps were skipped for more than too large a loss scale.
+  bool is_failing() const { return hopeless_steps_ > 0; }
+
   // The verdict on a step that is finite and needs no clipping.
   Verdict expected() const { return {.gradient_scale = static_cast<float>(1 / loss_scale())}; }
 

@@ -4,6 +4,7 @@
 #include <ATen/ops/full.h>
 
 #include "fullbore/base/error.h"
+#include "fullbore/memory/stream.h"
 
 namespace fullbore {
 
@@ -33,7 +34,7 @@ void Parameter::add_to_rows(const kernels::Kernels& kernels, const at::Tensor& r
   if (rows_) {
     rows_->add(kernels, rows, x);
   } else {
-    kernels.add_rows(x, rows.to(x.device()), gradient());
+    kernels.add_rows(x, upload(rows, x.device()), gradient());
   }
 }
 

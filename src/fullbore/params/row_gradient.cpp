@@ -4,6 +4,8 @@
 
 #include <span>
 
+#include "fullbore/memory/stream.h"
+
 namespace fullbore {
 
 void RowGradient::add(const kernels::Kernels& kernels, const at::Tensor& rows, const at::Tensor& x) {
@@ -16,13 +18,13 @@ void RowGradient::add(const kernels::Kernels& kernels, const at::Tensor& rows, c
   }
   if (row_of_slot_.empty()) return;
   make_room(x);
-  kernels.add_rows(x, slots.to(x.device()), sums_);
+  kernels.add_rows(x, upload(slots, x.device()), sums_);
 }
 
 void RowGradient::flush(const kernels::Kernels& kernels, const at::Tensor& gradient) {
   if (row_of_slot_.empty()) return;
   const at::Tensor used = sums_.narrow(0, 0, std::ssize(row_of_slot_));
-  kernels.add_rows(used, at::tensor(row_of_slot_, at::kLong).to(gradient.device()), gradient);
+  kernels.add_rows(used, upload(at::tensor(row_of_slot_, at::kLong), gradient.device()), gradient);
   used.zero_();
   slot_of_row_.clear();
   row_of_slot_.clear();
