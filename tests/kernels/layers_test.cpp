@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numbers>
 
 #include "fullbore/base/error.h"
 #include "kernels/oracle.h"
@@ -56,9 +57,9 @@ Tensor textbook(Activation activation, const Tensor& x) {
     case Activation::Silu:
       return x * x.sigmoid();
     case Activation::Gelu:
-      return x * (-x / std::sqrt(2.0)).erfc() / 2;
+      return x * (-x / std::numbers::sqrt2).erfc() / 2;
     case Activation::GeluTanh:
-      return x * (1 + (std::sqrt(2 / M_PI) * (x + 0.044715 * x.pow(3))).tanh()) / 2;
+      return x * (1 + (std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x.pow(3))).tanh()) / 2;
     case Activation::Relu:
       break;
   }

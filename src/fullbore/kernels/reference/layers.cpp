@@ -110,7 +110,7 @@ void cross_entropy(const Tensor& logits, const Tensor& targets, float grad_scale
   const Tensor log_probabilities = logits.log_softmax(1);
   losses.copy_(log_probabilities.gather(1, columns).neg_().masked_fill_(ignored, 0).squeeze(1));
 
-  const Tensor grad = log_probabilities.exp_();
+  const Tensor& grad = log_probabilities.exp_();
   grad.scatter_(1, columns, grad.gather(1, columns) - 1);
   grad_logits.copy_(grad.mul_(grad_scale).masked_fill_(ignored, 0));
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/TensorOperators.h>
+
 #include "fullbore/kernels/kernels.h"
 
 // What the files of the reference back end share. No twin waits for the device.

@@ -6,6 +6,8 @@
 #define FULLBORE_SIMD_MATH_INL_H
 #endif
 
+#include <numbers>
+
 #include "fullbore/kernels/cpu/simd/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -23,10 +25,12 @@ HWY_INLINE Floats polynomial(Floats x, float highest, Lower... lower) {
 HWY_INLINE Floats exponential(Floats x) {
   // e^x = 2^n e^r, with |r| <= ln(2) / 2. This sum rounds n, and leaves 2^n's exponent field in the low bits.
   const Floats shift = splat(0x1.8p23F + 127);
-  const Floats shifted = hn::MulAdd(x, splat(1.44269504F), shift);
+  const Floats shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), shift);
   const Floats n = shifted - shift;
   // ln(2) in two parts, of which the first has an exact product with n.
-  const Floats r = hn::NegMulAdd(n, splat(1.42860682e-6F), hn::NegMulAdd(n, splat(0x1.62e4p-1F), x));
+  constexpr float kHigh = 45426.0F / 65536;
+  constexpr auto kLow = static_cast<float>(std::numbers::ln2 - kHigh);
+  const Floats r = hn::NegMulAdd(n, splat(kLow), hn::NegMulAdd(n, splat(kHigh), x));
   // A minimax fit, with a relative error of 3e-9.
   const Floats e_r =
       polynomial(r, 0.00138146174F, 0.00836871937F, 0.041668389F, 0.166665211F, 0.49999994F, 1.0F, 1.0F);
