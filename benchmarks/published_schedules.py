@@ -4,7 +4,8 @@
 
 RESULTS.csv has a header and the columns kind, ranks, microbatches, f, i, w, comm, mem_f, mem_i, mem_w,
 mem_limit, span and makespan; times and memory are those of one stage. The exit code is 1 if the search is
-longer on any row. --random adds settings that no one has published, with the bound as the only yardstick.
+longer on any row; 1f1b rows only check the simulator.
+--random adds settings that no one has published, with the bound as the only yardstick.
 """
 
 from __future__ import annotations

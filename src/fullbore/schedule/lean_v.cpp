@@ -28,8 +28,9 @@ void follow(const Timetable& timetable, Draft& draft) {
   }
   gaps.pop_back();
 
-  // Memory is counted as if I freed nothing, so that the peak holds however it is split between I and W.
-  const Costs costs{.stages = std::vector(draft.stages(), StageCost{.memory = {1, 0, -1}})};
+  // Memory is counted as if I freed nothing, so that the peak holds however it is split between I and W. A
+  // little latency keeps the packing from using up the slack that unequal passes will need.
+  const Costs costs{.stages = std::vector(draft.stages(), StageCost{.memory = {1, 0, -1}}), .latency = 0.1};
   const search::Board board({draft.rank_of_stage(), ranks, draft.microbatches(), costs,
                              static_cast<double>(timetable.in_flight), Objective::Makespan});
   const search::Order packed = dispatch(board, stagger(board, gaps), {});

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <span>
 
 #include "fullbore/base/error.h"
 #include "fullbore/schedule/dataflow.h"
@@ -16,7 +17,9 @@ constexpr size_t kReceivesAhead = 2;
 void group_trailing_weights(std::vector<Action>& actions) {
   auto first = actions.end();
   while (first != actions.begin() && std::prev(first)->op == Op::Weight) --first;
-  std::ranges::stable_sort(first, actions.end(), std::greater{}, &Action::stage);
+  std::multimap<int, Action, std::greater<>> by_stage;  // Keeps the order within a stage.
+  for (const Action& weight : std::span(first, actions.end())) by_stage.emplace(weight.stage, weight);
+  for (const auto& [stage, weight] : by_stage) *first++ = weight;
 }
 
 bool is_backward_of(const Action& backward, const Action& forward) {

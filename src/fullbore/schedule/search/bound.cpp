@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "fullbore/schedule/search/steps.h"
 
@@ -18,7 +19,7 @@ double most_time_held(const Board& board, std::vector<Holding> holdings) {
   const auto worth = [](const Holding& piece) {
     return piece.memory > 0 ? piece.time / piece.memory : INFINITY;
   };
-  std::ranges::stable_sort(holdings, std::greater{}, worth);
+  std::ranges::sort(holdings, std::greater{}, worth);
   const bool one_size =
       std::ranges::count(holdings, holdings[0].memory, &Holding::memory) == std::ssize(holdings);
   double room = board.memory_limit();

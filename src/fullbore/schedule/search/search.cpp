@@ -16,6 +16,8 @@ namespace fullbore::schedule::search {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
+// To the bound, which the room for rounding in the memory limit lowers by a hair.
+constexpr double kNearEnough = 1 + 1e-8;
 
 // How many orders a round may time: as many as make up `turns`, but for a small step only so many for each
 // turn.
@@ -27,7 +29,7 @@ struct Effort {
     return std::min(turns / board.cells(), trials_per_turn * board.cells());
   }
 };
-constexpr Effort kPatternEffort{.turns = 6'000'000, .trials_per_turn = 100};
+constexpr Effort kPatternEffort{.turns = 3'000'000, .trials_per_turn = 100};
 constexpr Effort kRecipeEffort{.turns = 2'500'000, .trials_per_turn = 2};
 constexpr Effort kPolishEffort{.turns = 30'000'000, .trials_per_turn = 100};
 
@@ -52,12 +54,12 @@ bool fits(const Board& board, const Order& order) {
 
 class Search {
  public:
-  explicit Search(const Board& board) : board_(board), good_enough_(bound(board) * (1 + 1e-12)) {}
+  explicit Search(const Board& board) : board_(board), good_enough_(bound(board) * kNearEnough) {}
 
   const Order& best() const { return best_; }
 
   void try_pattern(void (*pattern)(Draft&)) {
-    if (is_done_with_patterns()) return;
+    if (is_done()) return;
     Draft draft = board_.empty_draft();
     pattern(draft);
     const Order order = board_.order_of(std::move(draft).finish());
@@ -133,9 +135,9 @@ Program shortest_program(const Problem& problem) {
   require_room_for_one_microbatch(board, problem.memory_limit);
   Search search(board);
   if (board.stages() == board.ranks()) {
+    for (const int extra : {0, 1}) search.try_skeleton(stagger(board, gaps_of_full_warm_up(board, extra)));
     search.try_pattern(patterns::zb_h1);
     search.try_pattern(patterns::zb_h2);
-    for (const int extra : {0, 1}) search.try_skeleton(stagger(board, gaps_of_full_warm_up(board, extra)));
   } else {
     search.try_pattern(patterns::zb_v);
   }

@@ -6,7 +6,8 @@
 #include "fullbore/schedule/dice.h"
 #include "fullbore/schedule/search/board.h"
 
-// The steps that the search combines, in the order in which it takes them. Each has a file of its name.
+// The steps that the search combines, in the order in which it takes them. Each is defined in a file of its
+// own.
 namespace fullbore::schedule::search {
 
 // No order is shorter than this.
@@ -32,7 +33,8 @@ struct Overrun {
 // or a W. This is what packs the warm-up and the cool-down.
 Order dispatch(const Board& board, const Order& skeleton, Overrun overrun);
 
-// Puts the W passes into a skeleton that can fit. `eagerness`, in W passes, favours running one over waiting.
+// Puts the W passes into a skeleton that can fit. Where neither running a W nor waiting would lengthen the
+// step, `eagerness` decides: from -1, always wait, to 1, always run.
 Order place_weights(const Board& board, const Order& skeleton, double eagerness);
 
 // Tries that many small changes along the critical path, or stops at `good_enough`. Returns the shortest
