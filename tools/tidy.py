@@ -48,7 +48,7 @@ def flags_for_clang(command: str) -> list[str]:
     for word in words:
         if word in ("-o", "-c", "-include", "-Xclang"):
             next(words)
-        elif word != "-Winvalid-pch":
+        elif word not in ("-Winvalid-pch", "-fopenmp"):  # clang-tidy's package has no omp.h.
             flags.append(word)
     return flags
 

@@ -19,12 +19,12 @@ Group from_backend(c10::intrusive_ptr<c10d::Backend> backend, const std::string&
   return make_group(std::move(backend), at::Device(device), std::move(name), std::move(ranks));
 }
 
-Group shared_memory(c10::intrusive_ptr<c10d::Store> store, int rank, int size, double timeout_seconds,
+Group shared_memory(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, double timeout_seconds,
                     bool strict, std::string name, std::vector<int> ranks) {
   const auto timeout =
       std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(timeout_seconds));
-  return from_backend(connect_shared_memory(std::move(store), rank, size, timeout, strict), "cpu",
-                      std::move(name), std::move(ranks));
+  return from_backend(connect_shared_memory(store, rank, size, timeout, strict), "cpu", std::move(name),
+                      std::move(ranks));
 }
 
 void bind_group(py::module_& module) {

@@ -85,7 +85,7 @@ TEST_F(Safetensors, WritesEachTensorAlignedAndReadsItBack) {
 }
 
 TEST_F(Safetensors, WritesAViewByItsValuesAndRefusesAnotherShape) {
-  const at::Tensor view = at::rand({3, 2}).requires_grad_().t();
+  at::Tensor view = at::rand({3, 2}).requires_grad_().t();
   const auto write = [&](const TensorInfo& info) {
     write_safetensors(folder / "w", std::span(&info, 1), [&](const TensorInfo&) { return view; });
   };

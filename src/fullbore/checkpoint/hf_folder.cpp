@@ -101,9 +101,7 @@ void write_hf_folder(const std::filesystem::path& path, const HfConfig& config,
   for (const HfTensor& tensor : tensors) infos.push_back({tensor.name, dtype, tensor.shape()});
   write_weight_folder(path, infos, [&values, next = tensors.begin()](const TensorInfo&) mutable {
     const HfTensor& tensor = *next++;
-    std::vector<at::Tensor> parts;
-    for (const Parameter* part : tensor.parts) parts.push_back(values(*part));
-    return tensor.join(parts);
+    return tensor.join(tensor.fetch_parts(values));
   });
 }
 

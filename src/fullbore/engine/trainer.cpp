@@ -112,9 +112,7 @@ void Trainer::export_model(const std::filesystem::path& folder) {
   const ParameterValues weights = [this](const Parameter& parameter) { return engine_->gather(parameter); };
   if (engine_->mesh().rank() == 0)
     return write_hf_folder(folder, folder_.config(), tensors_, options_.dtype, weights);
-  for (const HfTensor& tensor : tensors_) {
-    for (const Parameter* part : tensor.parts) weights(*part);
-  }
+  for (const HfTensor& tensor : tensors_) tensor.fetch_parts(weights);
   synchronize(device_);  // A GPU has only queued the sends, and this rank is about to exit.
 }
 
@@ -124,9 +122,8 @@ std::map<std::string, at::Tensor> Trainer::first_gradients() {
   engine_->compute_gradients(first);
   std::map<std::string, at::Tensor> gradients;
   for (const HfTensor& tensor : tensors_) {
-    std::vector<at::Tensor> parts;
-    for (const Parameter* part : tensor.parts)
-      parts.push_back(engine_->gather(*part, Engine::Part::Gradient));
+    const std::vector<at::Tensor> parts = tensor.fetch_parts(
+        [this](const Parameter& part) { return engine_->gather(part, Engine::Part::Gradient); });
     if (engine_->mesh().rank() == 0) gradients[tensor.name] = tensor.join(parts);
   }
   engine_->apply_gradients(first);

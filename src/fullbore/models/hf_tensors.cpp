@@ -45,6 +45,13 @@ std::vector<int64_t> HfTensor::shape() const {
   return shape;
 }
 
+std::vector<at::Tensor> HfTensor::fetch_parts(const ParameterValues& values) const {
+  std::vector<at::Tensor> fetched;
+  fetched.reserve(parts.size());
+  for (const Parameter* part : parts) fetched.push_back(values(*part));
+  return fetched;
+}
+
 at::Tensor HfTensor::join(const std::vector<at::Tensor>& values) const {
   const at::Tensor rows = values.size() == 1 ? values[0] : at::cat(values);
   return transposed ? rows.t().contiguous() : rows;

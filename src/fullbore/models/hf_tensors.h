@@ -18,6 +18,7 @@ struct HfTensor {
   bool transposed = false;
 
   std::vector<int64_t> shape() const;
+  std::vector<at::Tensor> fetch_parts(const ParameterValues& values) const;
   at::Tensor join(const std::vector<at::Tensor>& values) const;
   at::Tensor part(const at::Tensor& whole, size_t index) const;
 };

@@ -52,6 +52,7 @@ ParameterStore::ParameterStore(const std::vector<BlockParameters>& blocks, const
 
 std::vector<Unit*> ParameterStore::units() {
   std::vector<Unit*> units;
+  units.reserve(held_.size());
   for (Held& held : held_) units.push_back(&held.unit);
   return units;
 }
