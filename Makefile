@@ -89,4 +89,5 @@ gpu-check:
 	cmake --build --preset gpu
 	$(ON_DEVICE) ctest --preset gpu --parallel 4
 	$(ON_DEVICE) $(PYTHON) -m pytest $$($(PYTHON) -c 'import xdist; print("--numprocesses=auto --maxprocesses=6")' 2> /dev/null)
-	$(ON_DEVICE) $(PYTHON) benchmarks/train_speed.py --device $(DEVICE) --rounds 1 --only $(CONTESTANTS) $(BENCH)
+	$(ON_DEVICE) $(PYTHON) benchmarks/train_speed.py --device $(DEVICE) --rounds 3 --steps $(if $(filter cpu,$(DEVICE)),1,20) \
+		--only $(CONTESTANTS) $(BENCH)

@@ -3,7 +3,6 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/scalar_tensor.h>
-#include <sys/prctl.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -27,7 +26,14 @@ constexpr std::chrono::microseconds kLatency(626);
 
 constexpr int kWarmupSteps = 4;  // The engine measures its costs and searches in these.
 
-void sleep_for(double seconds) { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); }
+// A sleeper wakes a little late. Its next sleep is that much shorter, so that a pass takes its set time on
+// average.
+void sleep_for(double seconds) {
+  thread_local double overslept = 0;
+  const double due = now() + seconds - std::min(overslept, seconds);
+  std::this_thread::sleep_for(std::chrono::duration<double>(due - now()));
+  overslept = now() - due;
+}
 
 // The W pass. Its input says for how long.
 void add_nothing(const kernels::Kernels&, const at::Tensor& input, const at::Tensor&, Parameter&) {
@@ -94,7 +100,6 @@ double simulated_step(const Scheduler& scheduler, const Case& test) {
 }
 
 void run_rank(const Case& test, const World& world) {
-  prctl(PR_SET_TIMERSLACK, 1);  // The kernel would lengthen each sleep by 50 microseconds.
   at::set_num_threads(1);
   nn::Model model;
   for (int block = 1; block <= kRanks * test.chunks; ++block) {

@@ -1,11 +1,11 @@
-"""One rank of a PyTorch training run, which train_speed.py starts. Rank 0 writes metrics as Fullbore does."""
+"""One rank of a PyTorch training run, which runners.py starts. Rank 0 writes metrics as Fullbore does."""
 
 import argparse
 import contextlib
+import itertools
 import json
 import resource
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -119,13 +119,13 @@ def make_optimizer(parameters: list[nn.Parameter]) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, lr=1e-4, betas=(0.9, 0.95), fused=True)
 
 
-def train(args: argparse.Namespace) -> list[dict[str, Any]]:
+def train(args: argparse.Namespace) -> Iterator[dict[str, float]]:
     trainer = make_trainer(args)
     optimizer = make_optimizer(trainer.parameters)
     samples = torch.from_numpy(np.load(args.data)).long().unfold(0, SEQUENCE + 1, SEQUENCE)
-    metrics = []
-    for batch in torch.split(samples, SHAPES[args.model].batch)[: args.steps]:
-        start = time.perf_counter()
+    for batch in itertools.islice(
+        itertools.cycle(torch.split(samples, SHAPES[args.model].batch)), args.steps
+    ):
         loss = trainer.backward(batch.to(args.device))
         norm = trainer.gradient_norm()
         nn.utils.clip_grads_with_norm_(trainer.parameters, 1.0, norm, foreach=True)
@@ -133,11 +133,7 @@ def train(args: argparse.Namespace) -> list[dict[str, Any]]:
         optimizer.zero_grad()
         if args.ranks > 1:
             dist.all_reduce(loss)
-        # Reading the loss waits for the device, so the clock comes last.
-        metrics.append(
-            {"loss": loss.item(), "grad_norm": norm.item(), "seconds": time.perf_counter() - start}
-        )
-    return metrics
+        yield {"loss": loss.item(), "grad_norm": norm.item()}
 
 
 def peak_memory_by_rank(args: argparse.Namespace) -> list[int]:
@@ -165,12 +161,13 @@ def main() -> None:
         backend = "gloo" if args.device.type == "cpu" else "nccl"
         dist.init_process_group(backend, f"file://{args.out}/store", rank=args.rank, world_size=args.ranks)
 
-    metrics = train(args)
-    memory = {"peak_memory_bytes": peak_memory_by_rank(args)}
-    if args.rank == 0:
-        Path(args.out, "metrics.jsonl").write_text(
-            "".join(json.dumps(step | memory) + "\n" for step in metrics)
-        )
+    for step, metrics in enumerate(train(args), start=1):
+        if step <= 2:  # By then the optimizer has its state, and later steps are spared the gather.
+            memory = {"peak_memory_bytes": peak_memory_by_rank(args)}
+        if args.rank == 0:
+            with Path(args.out, "metrics.jsonl").open("a") as file:
+                print(json.dumps(metrics | memory), file=file)
+            print(f"step {step}", flush=True)
     if args.ranks > 1:
         dist.destroy_process_group()
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace fullbore {
@@ -18,25 +19,42 @@ Pass pass_of(Op op) {
   return op == Op::Weight ? kWeight : kInput;
 }
 
-}  // namespace
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
 
-Profile::Profile(int64_t blocks) : sums_(at::zeros({blocks, kPasses, kFigures}, at::kLong)) {}
+}  // namespace
 
 void Profile::add(const std::vector<pipeline::Record>& records) {
   if (steps_ < kWarmupSteps) return;
-  auto sums = sums_.accessor<int64_t, 3>();
   for (const auto& [action, start, end, saved_bytes] : records) {
-    auto figures = sums[action.stage][pass_of(action.op)];
-    figures[kNanoseconds] += std::llround((end - start) * 1e9);
-    figures[kBytes] += saved_bytes;
-    figures[kCount] += action.op == Op::Forward ? 1 : 0;
+    Samples& samples = samples_[{action.stage, action.op}];
+    samples.seconds.push_back(end - start);
+    samples.saved_bytes += saved_bytes;
   }
+}
+
+// [blocks, pass, figure]. Each action counts with the median time of its kind, or one hiccup would shape the
+// schedule for the whole run.
+at::Tensor Profile::own_sums() const {
+  at::Tensor table = at::zeros({blocks_, kPasses, kFigures}, at::kLong);
+  auto sums = table.accessor<int64_t, 3>();
+  for (const auto& [kind, samples] : samples_) {
+    const auto& [block, op] = kind;
+    const int64_t count = std::ssize(samples.seconds);
+    auto figures = sums[block][pass_of(op)];
+    figures[kNanoseconds] += count * std::llround(median(samples.seconds) * 1e9);
+    figures[kBytes] += samples.saved_bytes;
+    figures[kCount] += op == Op::Forward ? count : 0;
+  }
+  return table;
 }
 
 MeasuredCosts Profile::share(const Group& everyone, double own_latency) const {
   // Integers, whose sum no order changes.
   const at::Tensor latency = at::full({1}, static_cast<int64_t>(own_latency * 1e9), at::kLong);
-  const at::Tensor total = sums_.clone();
+  const at::Tensor total = own_sums();
   everyone.all_reduce(latency);
   everyone.all_reduce(total);
 

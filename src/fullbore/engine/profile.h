@@ -3,6 +3,8 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <map>
+#include <utility>
 #include <vector>
 
 #include "fullbore/comm/group.h"
@@ -19,7 +21,7 @@ struct MeasuredCosts {
 // Measures what each block's passes take, over the first steps of a run.
 class Profile {
  public:
-  explicit Profile(int64_t blocks);
+  explicit Profile(int64_t blocks) : blocks_(blocks) {}
 
   void add(const std::vector<pipeline::Record>& records);
   // Whether that was the last step that it needs.
@@ -32,7 +34,15 @@ class Profile {
   static constexpr int kWarmupSteps = 1;  // It faults in the memory.
   static constexpr int kMeasuredSteps = 2;
 
-  at::Tensor sums_;  // [blocks, pass, figure] in int64
+  struct Samples {
+    std::vector<double> seconds;
+    int64_t saved_bytes = 0;  // In all.
+  };
+
+  at::Tensor own_sums() const;
+
+  int64_t blocks_;
+  std::map<std::pair<int, schedule::Op>, Samples> samples_;  // By block and kind of action.
   int steps_ = 0;
 };
 

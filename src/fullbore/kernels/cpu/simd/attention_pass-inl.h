@@ -77,7 +77,7 @@ class Pass {
       const Range keys = keys_seen_by(block.piece(block.begin + column, kPanelColumns)).within(chunk);
       for (int64_t key = keys.begin; key < keys.end; key += kStripRows) {
         multiply_tile(rows.from(key, 0).strip(), keys.piece(key, kStripRows).size(), panels.at(column),
-                      panels.depth, Write::Assign, products.from(key - chunk.begin, column), lookahead_);
+                      panels.depth, {products.from(key - chunk.begin, column)}, lookahead_);
       }
     }
   }
@@ -162,7 +162,8 @@ class Pass {
 
   void add_product(const Strip& strip, int64_t rows, Rows right, int64_t depth, Rows sums) {
     for (int64_t column = 0; depth > 0 && column < width_; column += kPanelColumns) {
-      multiply_tile(strip, rows, right.from(0, column), depth, Write::Add, sums.from(0, column), lookahead_);
+      multiply_tile(strip, rows, right.from(0, column), depth, Destination::adding_to(sums.from(0, column)),
+                    lookahead_);
     }
   }
 

@@ -13,6 +13,7 @@
 
 #include <limits>
 #include <optional>
+#include <type_traits>
 
 #include "fullbore/kernels/cpu/parallel.h"
 #include "fullbore/kernels/cpu/simd/pack-inl.h"
@@ -163,16 +164,23 @@ class Rectangle {
   HWY_INLINE void advance_tile(const Step& step, const Strip& strip, float* sums, Shape shape,
                                int64_t corner) {
     const bool finishes = step.depth.end == depth_.end;
-    for (int64_t i = 0; i < kTileFloats; i += kLineFloats) __builtin_prefetch(sums + i);
+    for (int64_t i = 0; !one_pass_ && i < kTileFloats; i += kLineFloats) __builtin_prefetch(sums + i);
     if (finishes) {
       prefetch_tile(job_.out.as<T>() + corner, job_.b.columns, shape.rows);
       if (job_.addend && job_.addend.data != job_.out.data) {
         prefetch_tile(job_.addend.as<T>() + corner, job_.b.columns, shape.rows);
       }
     }
-    multiply_tile(strip, shape.rows, {packed_b_, kPanelColumns}, step.depth.size(),
-                  step.depth.begin == 0 ? Write::Assign : Write::Add, {sums, kPanelColumns}, lookahead_);
-    if (finishes) finish({sums, kPanelColumns}, shape, corner);
+    const Rows partial{sums, kPanelColumns};
+    Destination tile{.to = partial, .first = step.depth.begin == 0 ? Rows{} : partial};
+    // Most tiles in fp32 can go from the registers to the output.
+    const bool direct = std::is_same_v<T, float> && finishes && !job_.bias && shape.columns == kPanelColumns;
+    if (direct) {
+      tile.to = {job_.out.as<float>() + corner, job_.b.columns};
+      if (job_.addend) tile.second = {job_.addend.as<float>() + corner, job_.b.columns};
+    }
+    multiply_tile(strip, shape.rows, {packed_b_, kPanelColumns}, step.depth.size(), tile, lookahead_);
+    if (finishes && !direct) finish(partial, shape, corner);
   }
 
   // The epilogue of one tile.

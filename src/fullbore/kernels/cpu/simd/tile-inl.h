@@ -41,14 +41,25 @@ struct Rows {
   Strip transposed() const { return {data, 1, stride}; }
 };
 
-enum class Write : uint8_t { Assign, Add };
+// Where a tile's sums go: to = sums + first + second, in that order. An addend without data is left out.
+struct Destination {
+  Rows to;
+  Rows first{};
+  Rows second{};
+
+  static Destination adding_to(Rows tile) { return {tile, tile}; }
+
+  Destination below(int64_t row) const {
+    const auto part = [row](Rows rows) { return rows.data != nullptr ? rows.from(row, 0) : rows; };
+    return {part(to), part(first), part(second)};
+  }
+};
 
 template <int kRows>
-HWY_NOINLINE void multiply_rows(const Strip& strip, Rows panel, int64_t depth, Write write, Rows tile,
+HWY_NOINLINE void multiply_rows(const Strip& strip, Rows panel, int64_t depth, const Destination& tile,
                                 Lookahead& lookahead) {
-  constexpr int64_t kDepthPerFetch = 8;
-  Floats sums[kRows]
-             [kPanelVectors];  // NOLINT(modernize-avoid-c-arrays): std::array drops a vector's attributes
+  constexpr int64_t kDepthPerFetch = 16;
+  Floats sums[kRows][kPanelVectors];  // std::array would drop a vector's attributes.
   const auto for_each_sum = [](const auto& body) HWY_ATTR {
     HWY_UNROLL(24)
     for (int i = 0; i < kRows * kPanelVectors; ++i) body(i / kPanelVectors, i % kPanelVectors);
@@ -67,26 +78,31 @@ HWY_NOINLINE void multiply_rows(const Strip& strip, Rows panel, int64_t depth, W
   };
   for (; depth >= kDepthPerFetch; depth -= kDepthPerFetch) {
     lookahead.fetch_line();
-    HWY_UNROLL(8)
+    HWY_UNROLL(2)  // Any further, and GCC spills a sum.
     for (int64_t i = 0; i < kDepthPerFetch; ++i) step();
   }
   for (; depth > 0; --depth) step();
 
-  for_each_sum([&](int row, int vector) HWY_ATTR {
-    float* to = tile[row] + vector * kLanes;
-    store(write == Write::Add ? sums[row][vector] + load(to) : sums[row][vector], to);
-  });
+  const auto add = [&](const Rows addend) HWY_ATTR {
+    if (addend.data == nullptr) return;
+    for_each_sum([&](int row, int vector)
+                     HWY_ATTR { sums[row][vector] += load(addend[row] + vector * kLanes); });
+  };
+  add(tile.first);
+  add(tile.second);
+  const Rows to = tile.to;
+  for_each_sum([&](int row, int vector) HWY_ATTR { store(sums[row][vector], to[row] + vector * kLanes); });
 }
 
-// tile[rows, kPanelColumns] = or += strip[rows, depth] panel[depth, kPanelColumns], for up to kStripRows
+// tile[rows, kPanelColumns] from strip[rows, depth] panel[depth, kPanelColumns], for up to kStripRows
 // rows. Each sum runs in the order of depth, whatever the shape of its tile.
-HWY_INLINE void multiply_tile(const Strip& strip, int64_t rows, Rows panel, int64_t depth, Write write,
-                              Rows tile, Lookahead& lookahead) {
-  if (rows == kStripRows) return multiply_rows<kStripRows>(strip, panel, depth, write, tile, lookahead);
-  if ((rows & 4) != 0) multiply_rows<4>(strip, panel, depth, write, tile, lookahead);
-  if ((rows & 2) != 0) multiply_rows<2>(strip, panel, depth, write, tile, lookahead);
+HWY_INLINE void multiply_tile(const Strip& strip, int64_t rows, Rows panel, int64_t depth,
+                              const Destination& tile, Lookahead& lookahead) {
+  if (rows == kStripRows) return multiply_rows<kStripRows>(strip, panel, depth, tile, lookahead);
+  if ((rows & 4) != 0) multiply_rows<4>(strip, panel, depth, tile, lookahead);
+  if ((rows & 2) != 0) multiply_rows<2>(strip, panel, depth, tile, lookahead);
   if ((rows & 1) != 0) {
-    multiply_rows<1>(strip.from(rows - 1, 0), panel, depth, write, tile.from(rows - 1, 0), lookahead);
+    multiply_rows<1>(strip.from(rows - 1, 0), panel, depth, tile.below(rows - 1), lookahead);
   }
 }
 
