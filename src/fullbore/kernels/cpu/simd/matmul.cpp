@@ -24,7 +24,7 @@ namespace fullbore::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kMaxRows = 43 * kStripRows;
-constexpr int64_t kMaxDepth = 288;
+constexpr int64_t kMaxDepth = 512;
 // The columns whose partial sums are kept from one step to the next.
 constexpr int64_t kMaxColumns = 1024;
 

@@ -55,7 +55,8 @@ struct Destination {
   }
 };
 
-template <int kRows>
+// A *packed* panel has no gaps between its rows, which spares the loop some address arithmetic.
+template <int kRows, bool kPacked = false>
 HWY_NOINLINE void multiply_rows(const Strip& strip, Rows panel, int64_t depth, const Destination& tile,
                                 Lookahead& lookahead) {
   constexpr int64_t kDepthPerFetch = 16;
@@ -74,7 +75,7 @@ HWY_NOINLINE void multiply_rows(const Strip& strip, Rows panel, int64_t depth, c
           hn::MulAdd(splat(left[row * strip.row_stride]), load(right + vector * kLanes), sums[row][vector]);
     });
     left += strip.depth_stride;
-    right += panel.stride;
+    right += kPacked ? kPanelColumns : panel.stride;
   };
   for (; depth >= kDepthPerFetch; depth -= kDepthPerFetch) {
     lookahead.fetch_line();
@@ -98,6 +99,9 @@ HWY_NOINLINE void multiply_rows(const Strip& strip, Rows panel, int64_t depth, c
 // rows. Each sum runs in the order of depth, whatever the shape of its tile.
 HWY_INLINE void multiply_tile(const Strip& strip, int64_t rows, Rows panel, int64_t depth,
                               const Destination& tile, Lookahead& lookahead) {
+  if (rows == kStripRows && panel.stride == kPanelColumns) {
+    return multiply_rows<kStripRows, /*kPacked=*/true>(strip, panel, depth, tile, lookahead);
+  }
   if (rows == kStripRows) return multiply_rows<kStripRows>(strip, panel, depth, tile, lookahead);
   if ((rows & 4) != 0) multiply_rows<4>(strip, panel, depth, tile, lookahead);
   if ((rows & 2) != 0) multiply_rows<2>(strip, panel, depth, tile, lookahead);
