@@ -9,7 +9,7 @@ INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings whe
 	--config-settings editable.mode=inplace --editable
 CPP_FILES = $(shell find src tests benchmarks examples python/bindings -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test lint format bench sanitize check-install gpu-deps gpu-check clean
+.PHONY: build demo test test-slow lint format bench bench-optimizer bench-schedules sanitize check-install gpu-deps gpu-check clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -23,6 +23,10 @@ test: build/dev/build.ninja
 	$(WITH_TOOLS) cmake --build --preset dev
 	$(WITH_TOOLS) ctest --preset dev
 	$(BIN)/pytest
+
+test-slow: build/dev/build.ninja
+	$(WITH_TOOLS) cmake --build --preset dev --target test_kernels
+	build/dev/tests/test_kernels --gtest_also_run_disabled_tests --gtest_filter='*.DISABLED_*'
 
 lint: .venv/.linters build/dev/build.ninja
 	$(BIN)/ruff format --check
@@ -40,6 +44,13 @@ format: .venv/.linters
 
 bench: build
 	$(BIN)/python -u benchmarks/train_speed.py $(BENCH)
+
+bench-optimizer: build
+	$(BIN)/python benchmarks/optimizer_speed.py
+
+bench-schedules: build
+	$(WITH_TOOLS) cmake --build --preset dev --target bench_emulation
+	build/dev/benchmarks/bench_emulation
 
 SANITIZERS ?= asan tsan
 sanitize: build/dev/build.ninja

@@ -1,5 +1,6 @@
 // An emulation of a pipeline of eight ranks. The stages sleep instead of computing; the scheduler, the
-// executor, the optimizer and the shared-memory transport are the real ones.
+// executor, the optimizer and the shared-memory transport are the real ones. Messages are a few bytes, held
+// back by a set latency, and no step is clipped.
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -149,7 +150,7 @@ int main(int count, char** words) {  // NOLINT(bugprone-exception-escape): the r
   for (const Case& test :
        {Case{"gpipe"}, Case{"1f1b"}, Case{"interleaved", 2}, Case{"nanopipe", 2}, Case{"zb-h1"},
         Case{"zb-h2"}, Case{"v-min", 2}, Case{"v-half", 2}, Case{"dualpipe-v", 2}, Case{"zb-v", 2},
-        Case{"zb-auto", 1, 2.0}, Case{"zb-auto", 1, 2.0, fullbore::PostValidation::On, 20}}) {
+        Case{"zb-auto", 1, 2.0}, Case{"zb-auto", 1, 2.0, fullbore::PostValidation::Auto, 20}}) {
     if (!wanted.empty() && std::ranges::find(wanted, test.kind) == wanted.end()) continue;
     fullbore::run_on_threads(fullbore::kRanks, [&](const fullbore::World& world) { run_rank(test, world); });
   }

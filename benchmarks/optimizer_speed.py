@@ -1,4 +1,4 @@
-"""Times the optimizer's whole step in bf16, in turns with PyTorch's and with a plain copy.
+"""Times the optimizer's whole step in bf16, in turns with PyTorch's and with plain passes over memory.
 
 Fullbore's figure is the `norm` and `update` phases of a real run, on a Llama of 100M parameters.
 """
@@ -64,7 +64,12 @@ def compare(moments: str, peer: TorchStep, rounds: int) -> str:
         peer.fill_gradients()
         phases = metrics["phase_seconds"]
         turns.append(
-            (phases["norm"] + phases["update"], seconds_of(peer), seconds_of(lambda: target.copy_(source)))
+            (
+                phases["norm"] + phases["update"],
+                seconds_of(peer),
+                seconds_of(lambda: target.copy_(source)),
+                seconds_of(source.neg_),
+            )
         )
 
     tokens = np.random.default_rng(0).integers(MODEL.vocabulary, size=10_000)
@@ -78,12 +83,13 @@ def compare(moments: str, peer: TorchStep, rounds: int) -> str:
         }
         one_rank.train(Path(folder), MODEL.config(), tokens, on_step, **settings)
 
-    ours, theirs, copy = (statistics.median(column) for column in zip(*turns[WARMUP:], strict=True))
+    ours, theirs, copy, in_place = (statistics.median(column) for column in zip(*turns[WARMUP:], strict=True))
     billions = parameters / 1e9
     return (
         f"{moments:8}{parameters / 1e6:11.1f}M{ours * 1e3:10.1f} ms{theirs * 1e3:9.1f} ms"
         f"{theirs / ours:8.2f}x"
         f"{bytes_moved(moments) * billions / ours:8.1f} GB/s{8 * billions / copy:7.1f} GB/s"
+        f"{8 * billions / in_place:7.1f} GB/s"
     )
 
 
@@ -92,7 +98,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
     peer = TorchStep()
-    print("moments   parameters     Fullbore     PyTorch    ratio        moves      a copy")
+    print("moments   parameters     Fullbore     PyTorch    ratio        moves      a copy    in place")
     for moments in MOMENT_BYTES:
         print(compare(moments, peer, rounds), flush=True)
 

@@ -1,8 +1,8 @@
 """Times training steps of Fullbore and of PyTorch, in turns, on the same cores and the same batch.
 
-A shared machine changes its speed from one minute to the next. So the contestants run in *heats*, as many as fit
-in memory, and take turns step by step. The first one, the *pacer*, runs in every heat, and each of the others is
-compared with it round by round.
+A shared machine changes its speed from one minute to the next. So the contestants run in *heats*, as many
+as fit in memory, and take turns step by step. The first one, the *pacer*, runs in every heat, and each of
+the others is compared with it round by round.
 
 Fullbore runs one sequence a microbatch. PyTorch also tries a replica's whole batch at once.
 """

@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "engine/tiny_runs.h"
 #include "fullbore/base/error.h"
 #include "fullbore/schedule/generate.h"
@@ -137,11 +139,42 @@ TEST(PostValidation, StaysOffWhileStepsAreClipped) {
 }
 
 TEST(PostValidation, IsChosenWhereItPays) {
-  const auto runs_ahead = [](const char* kind) {
-    return Scheduler(tied_model(), {}, {.kind = kind}, /*ranks=*/3, /*microbatches=*/6).ahead().has_value();
+  const auto runs_ahead = [](const char* kind, bool tied) {
+    return Scheduler(tiny_model(tied), {}, {.kind = kind}, /*ranks=*/3, /*microbatches=*/6)
+        .ahead()
+        .has_value();
   };
-  EXPECT_TRUE(runs_ahead("zb-h2"));
-  EXPECT_FALSE(runs_ahead("1f1b"));
+  EXPECT_TRUE(runs_ahead("zb-h2", /*tied=*/false));
+  EXPECT_FALSE(runs_ahead("1f1b", /*tied=*/false));
+  EXPECT_FALSE(runs_ahead("zb-h2", /*tied=*/true));
+  EXPECT_TRUE(runs_ahead("zb-v", /*tied=*/true));  // Both ends are on one rank.
+}
+
+TEST(MeasuredCosts, ReplaceTheEstimatesOnAllRanksAtOnce) {
+  const auto with_slow_block = [] {
+    nn::Model model = tied_model();
+    model[4] = std::make_unique<FunctionBlock>(model[4]->parameters()[0],
+                                               [](const nn::Pass&, const Tensors& in, Parameter*) {
+                                                 std::this_thread::sleep_for(std::chrono::milliseconds(2));
+                                                 return in;
+                                               });
+    return model;
+  };
+  std::array<schedule::Program, 3> programs;
+  on_engines({.pp = 3, .microbatches = 5, .schedule = {.kind = "zb-auto"}}, with_slow_block,
+             [&](Engine& engine) {
+               for (int step = 1; step <= 4; ++step) {
+                 EXPECT_EQ(engine.scheduler().costs().latency > 0, step == 4);
+                 EXPECT_THAT(engine.step(tiny_batch(step, 5)).warnings, ::testing::IsEmpty());
+               }
+               const std::vector<schedule::StageCost>& stages = engine.scheduler().costs().stages;
+               EXPECT_THAT(stages[2].time.forward,
+                           ::testing::AllOf(::testing::Ge(2e-3), ::testing::Lt(2)));  // The estimate is 2.
+               // Two layers save their inputs, of 14 tokens on average.
+               EXPECT_EQ(stages[1].memory.forward, 2 * 14 * kWidth * 4);
+               programs.at(engine.mesh().rank()) = engine.scheduler().waiting().rest;
+             });
+  EXPECT_TRUE(programs[0] == programs[1] && programs[1] == programs[2]);
 }
 
 TEST(SharedMaster, GivesTheBitsOfASeparateOne) {

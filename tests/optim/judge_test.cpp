@@ -65,6 +65,12 @@ TEST(Judge, IsPatientWhileTheScaleCanFall) {
   EXPECT_EQ(judge.loss_scale(), 2);
 }
 
+TEST(Judge, DoesNotBlameTheScaleForTheLoss) {
+  Judge judge(1, LossScale({.initial = 8}));
+  for (int step = 0; step < 5; ++step) EXPECT_TRUE(judge.decide(NAN, NAN).skip);
+  EXPECT_EQ(judge.loss_scale(), 8);
+}
+
 TEST(Judge, IsUnpredictableWhileMostStepsAreClipped) {
   Judge judge(1, LossScale());
   EXPECT_FALSE(judge.is_predictable());

@@ -93,6 +93,15 @@ def test_real_processes(runs, transport, command, tmp_path):
     Run.read(tmp_path / "run").assert_same_bits(runs("gpt2", dp=2))
 
 
+def test_post_validation_with_dropout_and_a_shared_master(runs):
+    arithmetic = {"dtype": "bf16", "moments": "8bit", "steps": 24, "lr": 1e-4}
+    norms = sorted(runs("gpt2", clip=0, **arithmetic).column("grad_norm"))
+    arithmetic["clip"] = norms[16]  # So that about a third of the steps are clipped.
+    run = runs("gpt2", pp=3, schedule="zb-v", post_validation="on", stress=STRESS, **arithmetic)
+    run.assert_same_bits(runs("gpt2", **arithmetic))
+    assert {"accepted", "redone"} <= set(run.column("speculation"))
+
+
 def test_thirty_layers_on_four_ranks(tmp_path, device):
     settings = five_steps(tmp_path, "llama", device, num_hidden_layers=30) | {"steps": 1}
     run = train(tmp_path / "four", pp=4, schedule="1f1b", **settings)

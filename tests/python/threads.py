@@ -53,6 +53,7 @@ class Run:
     def assert_same_bits(self, other):
         for key in ("loss", "grad_norm", "grad_zeros", "loss_scale", "skipped"):
             assert self.column(key) == other.column(key), key
+        assert not any("warnings" in line for line in self.metrics)
         assert self.weights.keys() == other.weights.keys()
         for name, weight in self.weights.items():
             assert torch.equal(weight.view(torch.uint8), other.weights[name].view(torch.uint8)), name

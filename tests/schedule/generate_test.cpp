@@ -98,6 +98,13 @@ TEST(Generate, BubblesAndMemoryAreThePublishedOnes) {
   }
 }
 
+TEST(Generate, InterleavingHasTheSameBubbleWhereTheRanksDoNotDivideTheMicrobatches) {
+  for (int p = 2; p <= 8; ++p) {
+    for (int m = p; m <= 9 * p; ++m)
+      EXPECT_EQ(idle_time(time_kind("interleaved", p, m)), 3 * (p - 1)) << p << " " << m;
+  }
+}
+
 // Their stages are half the size of 1F1B's, whose bubble in these units is 6 (p - 1) and whose memory is 2 p.
 TEST(Generate, LeanVSchedulesTradeBubblesForMemory) {
   for (int p = 2; p <= 12; ++p) {

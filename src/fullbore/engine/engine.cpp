@@ -38,6 +38,7 @@ Engine::Engine(nn::Model model, const nn::Microbatch& typical, const EngineOptio
   executor_.loss().bins = tally_.loss_bins();
   if (scheduler_.wants_costs()) profile_.emplace(std::ssize(model_));
   if (options.trace) trace_.emplace(everyone_);
+  if (scheduler_.ahead()) optimizer_.prepare_previews();
   load(weights);
 }
 
@@ -88,7 +89,10 @@ void Engine::compute_gradients(const Batch& batch) {
       static_cast<float>(judge_.loss_scale() / static_cast<double>(std::max<int64_t>(batch.tokens, 1)));
   run(phases.rest, batch);
   executor_.finish_step();
-  timed("reduce", batch.step, [&] { parameters_.finish_gradients(); });
+  timed("reduce", batch.step, [&] {
+    const Stopwatch waiting(seconds_waited_for_sums_);
+    parameters_.finish_gradients();
+  });
 }
 
 StepResult Engine::apply_gradients(const Batch& batch, const Batch* next) {
@@ -140,7 +144,7 @@ bool Engine::should_run_ahead() const { return scheduler_.ahead() && !profile_ &
 StepResult Engine::await_totals(const Batch& batch) {
   StepTotals totals;
   timed("norm", batch.step, [&] {
-    const Stopwatch waiting(seconds_waited_for_totals_);
+    const Stopwatch waiting(seconds_waited_for_sums_);
     totals = tally_.finish();
   });
   return {.step = batch.step,
@@ -170,7 +174,7 @@ Verdict Engine::judge(StepResult& result) {
 }
 
 double Engine::take_idle_seconds() {
-  const double so_far = executor_.seconds_waited() + seconds_waited_for_totals_;
+  const double so_far = executor_.seconds_waited() + seconds_waited_for_sums_;
   return so_far - std::exchange(idle_seconds_reported_, so_far);
 }
 
@@ -179,10 +183,11 @@ void Engine::plan_with_measured_costs(StepResult& result) {
       std::exchange(profile_, std::nullopt).value().share(everyone_, executor_.links().measure_latency());
   try {
     scheduler_.plan(costs.blocks, costs.latency);
+    if (scheduler_.ahead()) optimizer_.prepare_previews();
   } catch (const UserError& error) {
     // The program that has run so far is a better answer than ending the run.
     result.warnings.push_back(
-        cat("The schedule stays as it is, since the measured costs allow no other. ", error.what()));
+        cat("The schedule stays as it is, although it passes the memory limit as measured. ", error.what()));
   }
 }
 

@@ -95,7 +95,7 @@ class Engine {
   std::optional<int64_t> opened_step_;  // Whose opening has run ahead, and stands.
   std::optional<double> step_start_;    // While a step is under way.
   std::map<std::string_view, double> phase_seconds_;
-  double seconds_waited_for_totals_ = 0;
+  double seconds_waited_for_sums_ = 0;
   double idle_seconds_reported_ = 0;
 };
 

@@ -1,5 +1,7 @@
 #include "fullbore/engine/scheduler.h"
 
+#include <unordered_map>
+
 #include "fullbore/base/error.h"
 #include "fullbore/schedule/partition.h"
 #include "fullbore/schedule/simulate.h"
@@ -23,6 +25,19 @@ std::vector<schedule::StageCost> estimated_costs(const nn::Model& model, const n
   return costs;
 }
 
+bool ties_ranks(const nn::Model& model, const std::vector<int>& stage_of_block,
+                const std::vector<int>& rank_of_stage) {
+  std::unordered_map<const Parameter*, int> first_rank;
+  for (size_t block = 0; block < model.size(); ++block) {
+    const int rank = rank_of_stage[stage_of_block[block]];
+    for (const auto& parameter : model[block]->parameters()) {
+      if (first_rank.try_emplace(parameter.get(), rank).first->second != rank && parameter->trainable())
+        return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 Scheduler::Scheduler(const nn::Model& model, const nn::Microbatch& typical, ScheduleOptions options,
@@ -41,6 +56,7 @@ Scheduler::Scheduler(const nn::Model& model, const nn::Microbatch& typical, Sche
   const std::vector<schedule::StageCost> blocks = estimated_costs(model, typical);
   stages_ = static_cast<int>(rank_of_stage.size());
   stage_of_block_ = cut_stages(blocks, rank_of_stage);
+  ties_ranks_ = ties_ranks(model, stage_of_block_, rank_of_stage);
   plan(blocks, /*latency=*/0);
 }
 
@@ -50,14 +66,16 @@ bool Scheduler::wants_costs() const {
 
 void Scheduler::plan(const std::vector<schedule::StageCost>& blocks, double latency) {
   const schedule::Costs costs = stage_costs(blocks, stage_of_block_, stages_, latency);
-  const bool may_run_ahead = options_.post_validation != PostValidation::Off;
+  const bool insists = options_.post_validation == PostValidation::On;
+  const bool may_run_ahead = insists || (options_.post_validation == PostValidation::Auto && !ties_ranks_);
   const Program waiting = generate(costs, Objective::Makespan);
   const Program ahead = may_run_ahead && wants_costs() ? generate(costs, Objective::Span) : waiting;
   const bool pays = simulate(ahead, costs).span < (1 - kLeastSaving) * simulate(waiting, costs).makespan;
 
+  costs_ = costs;
   waiting_ = compile(waiting);
   ahead_.reset();
-  if (options_.post_validation == PostValidation::On || (may_run_ahead && pays)) ahead_ = compile(ahead);
+  if (insists || (may_run_ahead && pays)) ahead_ = compile(ahead);
 }
 
 Program Scheduler::generate(const schedule::Costs& costs, Objective objective) const {

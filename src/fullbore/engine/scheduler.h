@@ -38,6 +38,8 @@ class Scheduler {
 
   const std::vector<int>& rank_of_block() const { return waiting_.rest.rank_of_stage; }
 
+  // Of the stages, as last planned with.
+  const schedule::Costs& costs() const { return costs_; }
   // Whether measured costs could give another program.
   bool wants_costs() const;
   // Plans again. The blocks stay where they are, and so does all else if it throws.
@@ -50,7 +52,9 @@ class Scheduler {
   ScheduleOptions options_;
   schedule::Request request_;
   int stages_;
+  bool ties_ranks_;  // A tied gradient makes its ranks meet at the end of a step in any case.
   std::vector<int> stage_of_block_;
+  schedule::Costs costs_;
   schedule::Phases waiting_;
   std::optional<schedule::Phases> ahead_;
 };

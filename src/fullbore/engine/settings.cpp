@@ -151,7 +151,7 @@ ScheduleOptions Settings::schedule(int pp) {
       .memory = given_.positive("schedule_memory"),
       .recompute = flag("recompute", false),
       .post_validation = settle_choice("post_validation", validations, PostValidation::Auto)};
-  resolved_["schedule_memory"] = options.memory.value_or(1);
+  resolved_["schedule_memory"] = given_.json().value("schedule_memory", Json());
   if (std::filesystem::path(options.kind).has_extension()) {
     if (given_.has("chunks")) given_.refuse("chunks", "a schedule file says itself where its stages are");
     options.program = schedule::read_csv(read_text(options.kind), options.kind);

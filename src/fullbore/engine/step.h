@@ -37,8 +37,8 @@ struct StepResult {
 
   double seconds;
   std::map<std::string_view, double> phase_seconds;
-  std::vector<double>
-      idle_seconds;  // By rank: waits for other stages and for the norm, since the previous result.
+  // By rank: the waits for other stages, for gradient sums and for the norm, since the previous result.
+  std::vector<double> idle_seconds;
   std::vector<int64_t> peak_memory_bytes;
 };
 

@@ -82,11 +82,17 @@ void AdamW::step(double lr, const Verdict& verdict) {
   if (!verdict.skip) ++updates_;
 }
 
+void AdamW::prepare_previews() {
+  for (auto& [unit, flat, previewed] : states_) {
+    if (!previewed.defined()) previewed = flat.weights.new_zeros(flat.weights.sizes());
+  }
+}
+
 void AdamW::preview(double lr, const Verdict& verdict) {
   FULLBORE_ASSERT(!verdict.skip, "A skipped step has nothing to preview");
   previewing_ = true;
-  for (auto& [unit, flat, previewed] : states_) {
-    if (!previewed.defined()) previewed = flat.weights.new_empty(flat.weights.sizes());
+  prepare_previews();
+  for (const auto& [unit, flat, previewed] : states_) {
     for (const Slot& slot : unit->slots()) {
       runtime_.optimizer_kernels.preview(slot.padded(unit->gradient()), next_step(slot, lr, verdict),
                                          part_of(flat, slot), slot.padded(previewed));

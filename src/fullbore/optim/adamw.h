@@ -39,6 +39,8 @@ class AdamW {
   // more copy of the weights and changes no state, so there is nothing to undo when the verdict turns out
   // otherwise.
   void preview(double lr, const Verdict& verdict);
+  // Allocates that copy, so that a run does not find out late that it lacks the memory.
+  void prepare_previews();
 
   // Weights, masters, moments and gradients.
   std::vector<at::Tensor> buffers() const;

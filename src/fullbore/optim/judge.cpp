@@ -26,7 +26,7 @@ Verdict Judge::decide(double loss, double grad_norm) {
                        " steps in a row, which were skipped. Lower --lr, check the model's ",
                        "weights, or use bf16 or fp32 if this run is in fp16."));
   }
-  loss_scale_.record(/*overflowed=*/true);
+  if (!hopeless) loss_scale_.record(/*overflowed=*/true);
   return pass_over();
 }
 

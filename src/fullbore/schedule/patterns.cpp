@@ -34,14 +34,17 @@ void interleave(Draft& draft, int rank, int split) {
   const int ranks = draft.ranks();
   const int chunks = draft.stages() / ranks;
   const int groups = std::max(1, draft.microbatches() / ranks);
-  const int group = static_cast<int>(ceil_div(draft.microbatches(), groups));
-  const int passes = groups * group * chunks;
-  const int lead = std::min(passes, (chunks - 1) * group + 2 * (ranks - 1 - rank));
-  const auto chunk_of = [&](int pass) { return pass / group % chunks; };
+  const auto size_of = [&](int group) { return (draft.microbatches() + groups - 1 - group) / groups; };
+  std::vector<int> chunk_of;  // By pass.
+  for (int group = 0; group < groups; ++group) {
+    for (int chunk = 0; chunk < chunks; ++chunk) chunk_of.insert(chunk_of.end(), size_of(group), chunk);
+  }
+  const int passes = draft.microbatches() * chunks;
+  const int lead = std::min(passes, (chunks - 1) * size_of(0) + 2 * (ranks - 1 - rank));
   for (int forward = 0; forward < passes + lead; ++forward) {
-    if (forward < passes) draft.add(Forward, chunk_of(forward) * ranks + rank);
+    if (forward < passes) draft.add(Forward, chunk_of[forward] * ranks + rank);
     if (const int backward = forward - lead; backward >= 0) {
-      draft.add(backward < split ? Input : Backward, (chunks - 1 - chunk_of(backward)) * ranks + rank);
+      draft.add(backward < split ? Input : Backward, (chunks - 1 - chunk_of[backward]) * ranks + rank);
     }
   }
 }
