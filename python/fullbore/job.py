@@ -22,4 +22,4 @@ class Job:
 
 # `started` comes with the engine's description of the run, and `stepped` with a line of metrics.
 Event = Literal["connecting", "started", "stepped"]
-Report = Callable[[Event, Any], None]
+Report = Callable[[Event, dict[str, Any]], None]

@@ -31,7 +31,7 @@ class Display:
         elif not self._quiet:
             print(text, flush=True)
 
-    def report(self, event: Event, data: Any) -> None:
+    def report(self, event: Event, data: dict[str, Any]) -> None:
         for warning in data.get("warnings", []):
             print(f"fullbore: warning: {warning}", file=sys.stderr)
         if event == "started":

@@ -28,7 +28,7 @@ def train(job: Job, place: Place, threads: int, open_store: OpenStore, report: R
     everyone = range(place.size)
 
     def connect(name: str, ranks: list[int]) -> Group:
-        report("connecting", None)
+        report("connecting", {})
         return groups.connect(name, ranks)
 
     def on_step(line: str) -> None:

@@ -103,7 +103,7 @@ def test_post_validation_with_dropout_and_a_shared_master(runs):
 
 
 def test_thirty_layers_on_four_ranks(tmp_path, device):
-    settings = five_steps(tmp_path, "llama", device, num_hidden_layers=30) | {"steps": 1}
+    settings = five_steps(tmp_path, "mistral", device, num_hidden_layers=30) | {"steps": 1}
     run = train(tmp_path / "four", pp=4, schedule="1f1b", **settings)
     layers = [f"{kind}.{layer}" for layer in range(30) for kind in ("attention", "mlp")]
     placed = [block for blocks in run.description["blocks_by_rank"] for block in blocks]
