@@ -32,8 +32,8 @@ class InternalError : public std::logic_error {
     if (!(condition)) throw ::fullbore::UserError(::fullbore::cat(__VA_ARGS__)); \
   } while (false)
 
-#define FULLBORE_ASSERT(condition, ...)                                                                   \
-  do {                                                                                                    \
-    if (!(condition))                                                                                     \
+#define FULLBORE_ASSERT(condition, ...)                                                                  \
+  do {                                                                                                   \
+    if (!(condition))                                                                                    \
       throw ::fullbore::InternalError(::fullbore::cat(__VA_ARGS__, " (", __FILE__, ":", __LINE__, ")")); \
   } while (false)

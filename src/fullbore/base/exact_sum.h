@@ -6,9 +6,9 @@
 #include <limits>
 #include <span>
 
-// A sum of floats that no order of addition changes. There is one integer *bin* for each exponent, which adds up
-// the signed significands; the last bin counts infinities and NaNs. Two sums are merged by adding their bins, so
-// an integer all-reduce combines ranks. A bin holds 2^39 terms.
+// A sum of floats that no order of addition changes. There is one integer *bin* for each exponent, which adds
+// up the signed significands; the last bin counts infinities and NaNs. Two sums are merged by adding their
+// bins, so an integer all-reduce combines ranks. A bin holds 2^39 terms.
 namespace fullbore::exact_sum {
 
 inline constexpr int kBins = 256;

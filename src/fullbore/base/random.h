@@ -5,8 +5,8 @@
 
 namespace fullbore {
 
-// Random numbers are a function of what they are for (seed, tensor, step, sample, position) and never come from
-// a rank's own stream, so no layout can change them. A key is narrowed by one such fact at a time.
+// Random numbers are a function of what they are for (seed, tensor, step, sample, position) and never come
+// from a rank's own stream, so no layout can change them. A key is narrowed by one such fact at a time.
 class RandomKey {
  public:
   constexpr explicit RandomKey(uint64_t seed = 0) : bits_(mix(seed)) {}

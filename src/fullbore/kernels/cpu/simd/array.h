@@ -17,7 +17,8 @@ enum class Type : uint8_t { Fp32, Bf16, Fp16 };
 
 constexpr int64_t size_of(Type type) { return type == Type::Fp32 ? 4 : 2; }
 
-// A pointer to elements whose type is known at run time. A null one means "none", and stays null when advanced.
+// A pointer to elements whose type is known at run time. A null one means "none", and stays null when
+// advanced.
 struct Array {
   void* data = nullptr;
   Type type = Type::Fp32;

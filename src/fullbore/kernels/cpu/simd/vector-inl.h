@@ -98,7 +98,8 @@ HWY_INLINE void store(Floats x, Fp16* to) {
 
 #endif
 
-// How many lanes are in use: all of them, known at compile time, or the first so many. The others load as zero.
+// How many lanes are in use: all of them, known at compile time, or the first so many. The others load as
+// zero.
 struct AllLanes {};
 
 template <class T>
@@ -131,8 +132,8 @@ HWY_INLINE Floats pad(Floats x, int64_t lanes, Floats other) {
   return hn::IfThenElse(hn::FirstN(kF32, static_cast<size_t>(lanes)), x, other);
 }
 
-// Calls body(index, lanes) for each vector of [0, count). The last few elements go through the same arithmetic
-// as the others, so a result does not depend on where a range is cut.
+// Calls body(index, lanes) for each vector of [0, count). The last few elements go through the same
+// arithmetic as the others, so a result does not depend on where a range is cut.
 template <class Body>
 HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
   int64_t i = 0;
