@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,7 +71,7 @@ class Runner:
 
     def turn(self, steps: int) -> float:
         """The seconds a step. A turn runs from the end of one step to the end of another."""
-        lines = self._processes[0].stdout or []
+        lines: Iterable[str] = self._processes[0].stdout or []
         step_ends = (line for line in lines if line.startswith("step "))
         start = time.perf_counter()
         self._signal(signal.SIGCONT)
