@@ -1,7 +1,10 @@
+#include <algorithm>
 #include <cmath>
 
+#include "fullbore/base/error.h"
 #include "fullbore/base/text.h"
 #include "kernels/oracle.h"
+#include "support/errors.h"
 
 namespace fullbore::kernels {
 namespace {
@@ -21,6 +24,15 @@ Tensors forward(const Kernels& kernels, const QueryKeyValue& in, const Attention
   Tensors results{blank_like(in.query), blank({in.query.size(0), in.query.size(2), in.query.size(1)})};
   kernels.attend(in, attention, results[0], results[1]);
   return results;
+}
+
+// Of the query, key and value, side by side.
+Tensor gradients(const Kernels& kernels, const QueryKeyValue& in, const Attention& attention,
+                 const Tensor& grad_out) {
+  const Tensors saved = forward(kernels, in, attention);
+  const QueryKeyValue grads{blank_like(in.query), blank_like(in.key), blank_like(in.value)};
+  kernels.attend_backward(in, attention, saved[0], saved[1], grad_out, grads);
+  return at::cat({grads.query, grads.key, grads.value}, 2);
 }
 
 // What dropout multiplies the probabilities by, as [B, heads, S, S], read off the output: where all scores
@@ -47,27 +59,54 @@ Tensors textbook(const QueryKeyValue& in, const Attention& attention, const Shap
   return {at::einsum("bhqk,bkhd->bqhd", {weights, per_head(in.value)}), scores.logsumexp(-1)};
 }
 
-void verify_attention(const Shape& shape, at::ScalarType type, const Attention& attention) {
+using Oracle = std::function<Tensors(const QueryKeyValue& leaves)>;
+
+void verify_attention(const Shape& shape, at::ScalarType type, const Attention& attention,
+                      const Oracle& oracle) {
   SCOPED_TRACE(
       cat(type, ", length ", shape.length, ", head size ", shape.head_size, ", window ", attention.window));
   const QueryKeyValue in = inputs(shape, type);
   const Tensor grad_out = normal(in.query.sizes(), type);
   const QueryKeyValue leaves{exact(in.query), exact(in.key), exact(in.value)};
-  const Tensors expected = textbook(leaves, attention, shape);
+  const Tensors expected = oracle(leaves);
   expected[0].backward(exact(grad_out));
 
   // The backward reads the rounded output, and a GPU's flash attention rounds the probabilities too.
   const double rounded = type == at::kFloat ? 1e-5 : (type == at::kHalf ? 2e-3 : 1.5e-2);
   verify([&](const Kernels& kernels) { return forward(kernels, in, attention); }, expected,
          testing::device().is_cpu() ? 1e-5 : rounded);
-  verify(
-      [&](const Kernels& kernels) {
-        const Tensors saved = forward(kernels, in, attention);
-        const QueryKeyValue grads{blank_like(in.query), blank_like(in.key), blank_like(in.value)};
-        kernels.attend_backward(in, attention, saved[0], saved[1], grad_out, grads);
-        return Tensors{at::cat({grads.query, grads.key, grads.value}, 2)};
-      },
-      {at::cat({leaves.query.grad(), leaves.key.grad(), leaves.value.grad()}, 2)}, rounded);
+  verify([&](const Kernels& kernels) { return Tensors{gradients(kernels, in, attention, grad_out)}; },
+         {at::cat({leaves.query.grad(), leaves.key.grad(), leaves.value.grad()}, 2)}, rounded);
+}
+
+void verify_attention(const Shape& shape, at::ScalarType type, const Attention& attention) {
+  verify_attention(shape, type, attention,
+                   [&](const QueryKeyValue& leaves) { return textbook(leaves, attention, shape); });
+}
+
+// Rows that are packed with documents of these lengths, against those documents one by one.
+void verify_packed(const Shape& shape, at::ScalarType type, const Attention& attention,
+                   const std::vector<int64_t>& lengths) {
+  Tensors positions(lengths.size());
+  std::ranges::transform(lengths, positions.begin(), [](int64_t length) { return at::arange(length); });
+  Attention packed = attention;
+  packed.positions = at::cat(positions).view({shape.samples, shape.length}).to(testing::device());
+
+  verify_attention(shape, type, packed, [&](const QueryKeyValue& leaves) {
+    Tensors outs(lengths.size()), sums(lengths.size());
+    for (size_t i = 0; i < lengths.size(); ++i) {
+      const auto document = [&](const Tensor& x) {
+        return x.flatten(0, 1).split_with_sizes(lengths)[i].unsqueeze(0);
+      };
+      const Tensors alone =
+          textbook({document(leaves.query), document(leaves.key), document(leaves.value)}, attention,
+                   {1, lengths[i], shape.heads, shape.kv_heads, shape.head_size});
+      outs[i] = alone[0][0];
+      sums[i] = alone[1][0].t();
+    }
+    return Tensors{at::cat(outs).view_as(leaves.query),
+                   at::cat(sums).unflatten(0, {shape.samples, shape.length}).mT()};
+  });
 }
 
 TEST(Attention, HandlesEveryTypeAndAwkwardShapes) {
@@ -76,6 +115,11 @@ TEST(Attention, HandlesEveryTypeAndAwkwardShapes) {
       verify_attention(shape, type, {.scale = 0.2F});
     }
   }
+}
+
+TEST(Attention, TakesNoTokens) {
+  verify_attention({0, 7, 2, 1, 8}, at::kFloat, {.scale = 1});
+  verify_attention({2, 0, 2, 1, 8}, at::kFloat, {.scale = 1});
 }
 
 // With one KV head, three threads must cut it into parts, and form the gradients apart.
@@ -88,6 +132,53 @@ TEST(Attention, KeepsToItsWindow) {
   for (const int64_t window : {1, 2, 7, 64, 97, 202, 203, 1000}) {
     verify_attention({1, 203, 2, 1, 12}, at::kFloat, {.scale = 0.3F, .window = window});
   }
+}
+
+TEST(Attention, KeepsPackedDocumentsApart) {
+  for (const auto type : kTypes)
+    verify_packed({2, 101, 4, 2, 16}, type, {.scale = 0.3F}, {1, 1, 3, 59, 32, 4, 1, /*next row*/ 101});
+  verify_packed({2, 203, 2, 1, 12}, at::kFloat, {.scale = 0.3F, .window = 20},
+                {97, 5, 101, /*next row*/ 19, 184});
+  verify_packed({1, 395, 1, 1, 8}, at::kFloat, {.scale = 0.5F}, {130, 2, 60, 193, 10});
+}
+
+TEST(Attention, GivesOneDocumentTheBitsOfAnUnpackedRow) {
+  const QueryKeyValue in = inputs({1, 150, 2, 1, 8}, at::kFloat);
+  const Tensor grad_out = normal(in.query.sizes());
+  const Attention plain{.scale = 0.3F, .dropout = {.probability = 0.2F}};
+  Attention packed = plain;
+  packed.positions = at::arange(5, 155).unsqueeze(0).to(testing::device());  // It began in an earlier row.
+  for_each_target([&] {
+    const Kernels& kernels = tuned_kernels(testing::device());
+    EXPECT_TRUE(same_bits(gradients(kernels, in, packed, grad_out), gradients(kernels, in, plain, grad_out)));
+  });
+}
+
+TEST(Attention, RefusesPositionsOfNoDocumentOnTheCpu) {
+  const Tensor x = at::zeros({1, 3, 1, 4});
+  const auto attend = [&](at::IntArrayRef positions) {
+    tuned_kernels(at::kCPU).attend({x, x, x}, {.scale = 1, .positions = at::tensor(positions).unsqueeze(0)},
+                                   at::empty_like(x), at::empty({1, 1, 3}));
+  };
+  EXPECT_ERROR(InternalError, attend({0, 0, 2}), "token 2 cannot have the position 2");
+  EXPECT_ERROR(InternalError, attend({-1, 0, 1}), "token 0 cannot have the position -1");
+}
+
+TEST(Attention, SomeOfTheHeadsDropWhatTheyDoAmongAll) {
+  const QueryKeyValue in = inputs({2, 70, 6, 3, 8}, at::kFloat);
+  const Tensor grad_out = normal(in.query.sizes());
+  const Attention all{.scale = 0.3F, .dropout = {.probability = 0.4F, .key = RandomKey(9)}};
+  const Attention some{.scale = all.scale, .dropout = all.dropout, .first_head = 2};
+  const auto last = [](const Tensor& x) { return x.slice(2, x.size(2) / 3).contiguous(); };
+  const Tensors grads = gradients(reference_kernels(), in, all, grad_out).split_with_sizes({6, 3, 3}, 2);
+  verify(
+      [&](const Kernels& kernels) {
+        const QueryKeyValue part{last(in.query), last(in.key), last(in.value)};
+        return Tensors{forward(kernels, part, some)[0], gradients(kernels, part, some, last(grad_out))};
+      },
+      {last(forward(reference_kernels(), in, all)[0]),
+       at::cat({last(grads[0]), last(grads[1]), last(grads[2])}, 2)},
+      1e-5);
 }
 
 TEST(Attention, DropsTheSameProbabilitiesOnTheWayBack) {

@@ -66,5 +66,21 @@ TEST(Dropout, MaskIsTheSameHoweverTheBatchIsCut) {
   });
 }
 
+TEST(Dropout, ARunOfTokensHasTheMaskOfItsMicrobatch) {
+  const Tensor whole = mask({4, 9, 37}, {0.4F, RandomKey(6), 2}).flatten(0, 1);
+  const Dropout run{
+      .probability = 0.4F, .key = RandomKey(6), .first_sample = 2, .first_token = 7, .length = 9};
+  verify(
+      [&](const Kernels& kernels) {
+        return Tensors{mask({1, 22, 37}, run, kernels)[0], mask({2, 11, 37}, run, kernels).flatten(0, 1)};
+      },
+      Tensors(2, whole.narrow(0, 7, 22)), 0);
+}
+
+TEST(Dropout, TakesNoRows) {
+  for (const Tensor& x : {blank({0, 3, 8}), blank({1, 0, 8})})
+    verify([&](const Kernels& kernels) { return Tensors{dropped(kernels, x, {0.5F}, x)}; }, {x});
+}
+
 }  // namespace
 }  // namespace fullbore::kernels

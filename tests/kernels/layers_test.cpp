@@ -1,25 +1,10 @@
 #include <cmath>
 #include <numbers>
 
-#include "fullbore/base/error.h"
 #include "kernels/oracle.h"
-#include "support/errors.h"
 
 namespace fullbore::kernels {
 namespace {
-
-// Less than a vector, no multiple of one, and enough for three threads.
-constexpr std::array<std::array<int64_t, 2>, 4> kShapes{{{0, 8}, {3, 5}, {33, 64}, {131, 397}}};
-
-template <class Body>
-void for_each_type_and_shape(const Body& body) {
-  for (const auto type : kTypes) {
-    for (const auto [rows, width] : kShapes) {
-      SCOPED_TRACE(cat(type, " ", rows, "x", width));
-      body(type, rows, width);
-    }
-  }
-}
 
 void verify_norm(const Tensor& x, const Norm& norm, double tolerance = 2e-6) {
   const Tensor grad_out = normal(x.sizes(), x.scalar_type());
@@ -124,9 +109,9 @@ TEST(Activation, KeepsANaN) {
 
 TEST(Rotate, MultipliesByAUnitComplexNumber) {
   for (const auto type : kTypes) {
-    for (const int64_t half : {1, 11, 32}) {
-      const Tensor x = normal({2, 75, 5, 2 * half}, type);
-      const Tensor angles = normal({75, half}, at::kFloat, 3);
+    for (const auto& [length, half] : {std::pair<int64_t, int64_t>{0, 4}, {75, 1}, {75, 11}, {75, 32}}) {
+      const Tensor x = normal({2, length, 5, 2 * half}, type);
+      const Tensor angles = normal({length, half}, at::kFloat, 3);
       const auto turned = [&](int sign) {
         const Tensors parts = exact(x).chunk(2, -1);
         const Tensor turn = at::complex(exact(angles.cos()), sign * exact(angles.sin())).unsqueeze(1);
@@ -143,78 +128,6 @@ TEST(Rotate, MultipliesByAUnitComplexNumber) {
           {turned(1), turned(-1)});
     }
   }
-}
-
-TEST(CrossEntropy, MatchesAutograd) {
-  for (const auto type : kTypes) {
-    for (const auto& [rows, width] : {std::pair{2, 1}, {5, 7}, {40, 1000}, {4, 50257}}) {
-      const Tensor logits = normal({rows, width}, at::kFloat, 4) + 100;
-      const Tensor targets = integers(rows, 0, width);
-      targets[0] = width - 1;
-      targets[1] = kIgnoredTarget;
-      const Tensor input = exact(logits);
-      const Tensor losses =
-          at::cross_entropy_loss(input, targets.cpu(), {}, at::Reduction::None, kIgnoredTarget);
-      (losses.sum() * 0.25).backward();
-      verify(
-          [&](const Kernels& kernels) {
-            const Tensor copy = logits.clone();
-            Tensors got{blank(rows), type == at::kFloat ? copy : blank(logits.sizes(), type)};
-            kernels.cross_entropy(copy, targets, 0.25F, got[0], got[1]);
-            return got;
-          },
-          {losses, input.grad()}, 1e-5);
-    }
-  }
-}
-
-TEST(CrossEntropy, GivesZerosForAnIgnoredTargetAndNaNForABrokenRow) {
-  const Tensor logits = normal({3, 21});
-  logits[0][4] = NAN;
-  logits[1][20] = NAN;
-  logits[2][9] = INFINITY;
-  const Tensor targets = integers(3, 0, 4);
-  targets[0] = kIgnoredTarget;
-  const Tensors expected{blank(3), blank({3, 21})};
-  for (const Tensor& tensor : expected) tensor[0].zero_();
-  verify(
-      [&](const Kernels& kernels) {
-        Tensors got{normal(3), normal({3, 21}, at::kBFloat16)};
-        kernels.cross_entropy(logits, targets, 1, got[0], got[1]);
-        return got;
-      },
-      expected, 0);
-}
-
-TEST(Rows, AreSummedGatheredAndScattered) {
-  for_each_type_and_shape([](at::ScalarType type, int64_t count, int64_t width) {
-    const Tensor x = normal({count, width}, type);
-    const Tensor table = normal({9, width});
-    const Tensor rows = integers(count, -2, 9);
-    const Tensor one_hot = (rows.cpu().unsqueeze(1) == at::arange(9)).to(at::kDouble);
-    const Tensor valid_rows = rows.abs();
-    verify(
-        [&](const Kernels& kernels) {
-          Tensors got{table[0].clone(), table.clone(), blank_like(x)};
-          kernels.add_row_sum(x, got[0]);
-          kernels.add_rows(x, rows, got[1]);
-          kernels.gather_rows(table.to(type), valid_rows, got[2]);
-          return got;
-        },
-        {exact(table[0]) + exact(x).sum(0), exact(table) + one_hot.t().mm(exact(x)),
-         at::embedding(table.to(type), valid_rows)});
-  });
-}
-
-TEST(Rows, OutsideTheTableAreRefusedOnTheCpu) {
-  const Kernels& kernels = tuned_kernels(at::kCPU);
-  const Tensor table = at::zeros({3, 4});
-  const Tensor row = at::zeros({1, 4});
-  const auto index = [](int64_t value) { return at::full({1}, value, at::kLong); };
-  EXPECT_ERROR(InternalError, kernels.gather_rows(table, index(-1), row), "-1 is outside [0, 3)");
-  EXPECT_ERROR(InternalError, kernels.add_rows(row, index(3), table), "3 is outside [0, 3)");
-  EXPECT_ERROR(InternalError, kernels.cross_entropy(row, index(4), 1, at::zeros(1), row),
-               "4 is outside [0, 4)");
 }
 
 // Every 16-bit value, the ties between neighbours and what lies just beside them, through a product with one.

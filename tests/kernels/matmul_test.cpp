@@ -61,9 +61,11 @@ TEST(Matmul, HandlesSizesPastEachLevelOfBlocking) {
 }
 
 TEST(Matmul, HandlesEmptyOperands) {
-  for (const auto [m, k, n] : {ProductShape{0, 4, 5}, {4, 0, 5}, {7, 0, 64}, {4, 5, 0}}) {
-    for (const bool transposed : {false, true}) {
-      verify_product(operand(m, k, at::kBFloat16, transposed), operand(k, n, at::kBFloat16, transposed));
+  for (const auto [m, k, n] :
+       {ProductShape{0, 4, 5}, {4, 0, 5}, {7, 0, 64}, {4, 5, 0}, {13, 0, 130}, {0, 0, 0}}) {
+    for (const int way : {0, 1, 2, 3}) {
+      for (const auto type : {at::kFloat, at::kBFloat16})
+        verify_product(operand(m, k, type, way / 2 == 1), operand(k, n, type, way % 2 == 1));
     }
   }
 }

@@ -7,6 +7,7 @@
 #include <functional>
 #include <vector>
 
+#include "fullbore/base/text.h"
 #include "fullbore/kernels/kernels.h"
 #include "support/device.h"
 
@@ -36,6 +37,19 @@ Tensor exact(const Tensor& x);
 // Infinities and NaNs must be in the same places.
 ::testing::AssertionResult close(const Tensor& actual, const Tensor& expected, double tolerance = 2e-6);
 ::testing::AssertionResult same_bits(const Tensor& actual, const Tensor& expected);
+
+// Less than a vector, no multiple of one, and enough for three threads.
+inline constexpr std::array<std::array<int64_t, 2>, 4> kRowShapes{{{0, 8}, {3, 5}, {33, 64}, {131, 397}}};
+
+template <class Body>
+void for_each_type_and_shape(const Body& body) {
+  for (const auto type : kTypes) {
+    for (const auto [rows, width] : kRowShapes) {
+      SCOPED_TRACE(cat(type, " ", rows, "x", width));
+      body(type, rows, width);
+    }
+  }
+}
 
 // Runs the body once for each instruction set that this CPU and this build have.
 void for_each_target(const std::function<void()>& body);

@@ -11,7 +11,7 @@
 //
 // Callers allocate the outputs. Tensors are contiguous unless a kernel says otherwise, and an undefined
 // tensor means "none". Activations and weights share one of fp32, bf16 and fp16; arithmetic is in fp32 and a
-// result is rounded once. No result depends on the number of threads.
+// result is rounded once. No result depends on the number of threads. Any tensor may have no rows.
 namespace fullbore::kernels {
 
 using at::Tensor;
@@ -42,13 +42,21 @@ struct Dropout {
   float probability = 0;
   RandomKey key{0};
   int64_t first_sample = 0;  // The number, in the step's batch, of the tensor's first sample.
+  // For the `dropout` kernel on a part of a microbatch. The rows of x are its tokens from `first_token` on,
+  // and token t is at the position t % length of the sample first_sample + t / length.
+  int64_t first_token = 0;
+  int64_t length = 0;  // 0 means S.
 };
 
 // Causal attention. Head h reads the KV head h / (heads / kv_heads).
 struct Attention {
   float scale;
-  int64_t window = 0;  // Keeps the keys with position > query - window. 0 keeps all.
-  Dropout dropout;     // On the probabilities.
+  int64_t window = 0;      // Keeps the keys with position > query - window. 0 keeps all.
+  Dropout dropout;         // On the probabilities.
+  int64_t first_head = 0;  // The number, in the model, of the first query head. It only keys the dropout.
+  // Where a row packs several documents: each token's position in its own, as [B, S] in int64; or none. The
+  // query q of row b then sees no key before q - positions[b, q].
+  Tensor positions;
 };
 
 // Or their gradients.
@@ -97,10 +105,26 @@ struct Kernels {
   void (*cross_entropy)(const Tensor& logits, const Tensor& targets, float grad_scale, const Tensor& losses,
                         const Tensor& grad_logits);
 
-  // out[t] = table[rows[t]], with rows[T] in int64.
+  // The two halves of cross_entropy, for logits[T, V] that are only the classes from `first_class` on. The
+  // first gives out[T] in fp32, which is -inf where V is 0. The second takes that of all classes, and targets
+  // among all classes: grad_logits = grad_scale * (exp(logit - log_sum_exp) - [class == target]).
+  void (*log_sum_exp)(const Tensor& logits, const Tensor& out);
+  void (*softmax_gradient)(const Tensor& logits, const Tensor& log_sum_exp, const Tensor& targets,
+                           int64_t first_class, float grad_scale, const Tensor& grad_logits);
+
+  // out[t] = table[rows[t]], with rows[T] in int64. A negative row gives zeros.
   void (*gather_rows)(const Tensor& table, const Tensor& rows, const Tensor& out);
   // table[rows[t]], in fp32, += x[t], in a fixed order. A negative row is passed over.
   void (*add_rows)(const Tensor& x, const Tensor& rows, const Tensor& table);
+
+  // out[t] = the sum over k, in order, of weights[t, k] * x[rows[t, k]], plus addend[t] (or none). rows is
+  // [T, K] in int64; weights is [T, K] in fp32, or none for ones.
+  void (*mix_rows)(const Tensor& x, const Tensor& rows, const Tensor& weights, const Tensor& addend,
+                   const Tensor& out);
+  // For `rows` that name each row of x exactly once. grad_weights is [T, K] in fp32; where it is none, x is
+  // not read. grad_x may be x itself.
+  void (*mix_rows_backward)(const Tensor& x, const Tensor& rows, const Tensor& weights,
+                            const Tensor& grad_out, const Tensor& grad_x, const Tensor& grad_weights);
 };
 
 // Plain ATen, for any device. It is the oracle of the others.

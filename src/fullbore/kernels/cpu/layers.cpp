@@ -1,8 +1,9 @@
 // The CPU back end: it checks each call's tensors, and hands their memory to the vector code.
 
 #include <algorithm>
+#include <limits>
 
-#include "fullbore/kernels/cpu/arrays.h"
+#include "fullbore/kernels/cpu/checks.h"
 #include "fullbore/kernels/cpu/parallel.h"
 #include "fullbore/kernels/cpu/simd/jobs.h"
 #include "fullbore/kernels/kernels.h"
@@ -10,44 +11,9 @@
 namespace fullbore::kernels::cpu {
 namespace {
 
-void expect(const Tensor& tensor, at::IntArrayRef shape, at::ScalarType type) {
-  FULLBORE_ASSERT(tensor.defined(), "a kernel needs ", type, shape, " and got no tensor");
-  FULLBORE_ASSERT(
-      tensor.is_cpu() && tensor.scalar_type() == type && tensor.sizes() == shape && tensor.is_contiguous(),
-      "a CPU kernel needs a contiguous ", type, shape, " and got ", tensor.scalar_type(), tensor.sizes(),
-      " with strides ", tensor.strides(), " on ", tensor.device());
-}
-
-void expect_dimensions(const Tensor& tensor, int64_t count) {
-  FULLBORE_ASSERT(tensor.dim() == count, "a kernel needs ", count, " dimensions and got ", tensor.sizes());
-}
-
-Array checked(const Tensor& tensor, at::IntArrayRef shape, at::ScalarType type) {
-  expect(tensor, shape, type);
-  return array_of(tensor);
-}
-
-Array like(const Tensor& model, const Tensor& tensor) {
-  return checked(tensor, model.sizes(), model.scalar_type());
-}
-Array like_or_none(const Tensor& model, const Tensor& tensor) {
-  return tensor.defined() ? like(model, tensor) : Array{};
-}
-float* floats(const Tensor& tensor, at::IntArrayRef shape) {
-  return checked(tensor, shape, at::kFloat).as<float>();
-}
-
-// Each is below `limit`, and is either not negative or one that `skips` allows.
-template <class Skips>
-const int64_t* indices(const Tensor& tensor, int64_t count, int64_t limit, const Skips& skips) {
-  expect(tensor, count, at::kLong);
-  const auto* first = tensor.const_data_ptr<int64_t>();
-  std::for_each_n(first, count, [&](int64_t index) {
-    FULLBORE_ASSERT(index < 0 ? skips(index) : index < limit, "the index ", index, " is outside [0, ", limit,
-                    ")");
-  });
-  return first;
-}
+constexpr auto kSkipsNone = [](int64_t) { return false; };
+constexpr auto kSkipsAny = [](int64_t) { return true; };
+constexpr auto kSkipsIgnored = [](int64_t target) { return target == kIgnoredTarget; };
 
 Matrix matrix_of(const Tensor& tensor) {
   expect_dimensions(tensor, 2);
@@ -97,8 +63,8 @@ void norm_backward(const Tensor& x, const Norm& norm, const Tensor& grad_out, co
                       .grad_out = like(x, grad_out),
                       .grad_residual = like_or_none(x, grad_residual),
                       .grad_x = like(x, grads.input),
-                      .grad_weight = grads.weight.defined() ? floats(grads.weight, x.size(-1)) : nullptr,
-                      .grad_bias = grads.bias.defined() ? floats(grads.bias, x.size(-1)) : nullptr});
+                      .grad_weight = floats_or_none(grads.weight, x.size(-1)),
+                      .grad_bias = floats_or_none(grads.bias, x.size(-1))});
 }
 
 ActivateJob activate_job(Activation activation, const Tensor& x, const Tensor& up, Array out) {
@@ -134,11 +100,12 @@ void rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, bool inverse,
 
 void dropout(const Tensor& x, const Dropout& dropout, const Tensor& residual, const Tensor& out) {
   expect_dimensions(x, 3);
-  run(DropoutJob{.samples = x.size(0),
-                 .length = x.size(1),
+  run(DropoutJob{.rows = x.size(0) * x.size(1),
                  .width = x.size(2),
                  .hash = {dropout.probability, dropout.key},
                  .first_sample = dropout.first_sample,
+                 .first_token = dropout.first_token,
+                 .length = dropout.length > 0 ? dropout.length : x.size(1),
                  .x = array_of(x),
                  .residual = like_or_none(x, residual),
                  .out = like(x, out)});
@@ -158,9 +125,11 @@ AttendJob attend_job(const QueryKeyValue& in, const Attention& attention, const 
           .kv_heads = kv_heads,
           .head_size = head_size,
           .window = attention.window > 0 && attention.window <= length ? attention.window : length + 1,
+          .positions = positions_or_none(attention.positions, samples, length),
           .scale = attention.scale,
           .hash = {attention.dropout.probability, attention.dropout.key},
           .first_sample = attention.dropout.first_sample,
+          .first_head = attention.first_head,
           .query = array_of(in.query),
           .key = checked(in.key, {samples, length, kv_heads, head_size}, in.query.scalar_type()),
           .value = like(in.key, in.value),
@@ -186,26 +155,52 @@ void cross_entropy(const Tensor& logits, const Tensor& targets, float grad_scale
                    const Tensor& grad_logits) {
   expect_dimensions(logits, 2);
   const int64_t rows = logits.size(0), width = logits.size(1);
-  run(CrossEntropyJob{
+  run(CrossEntropyJob{.rows = rows,
+                      .width = width,
+                      .logits = floats(logits, logits.sizes()),
+                      .targets = indices(targets, rows, width, kSkipsIgnored),
+                      .grad_scale = grad_scale,
+                      .losses = floats(losses, rows),
+                      .grad_logits = checked(grad_logits, logits.sizes(), grad_logits.scalar_type())});
+}
+
+void log_sum_exp(const Tensor& logits, const Tensor& out) {
+  expect_dimensions(logits, 2);
+  run(LogSumExpJob{.rows = logits.size(0),
+                   .width = logits.size(1),
+                   .logits = floats(logits, logits.sizes()),
+                   .out = floats(out, logits.size(0))});
+}
+
+void softmax_gradient(const Tensor& logits, const Tensor& log_sum_exp, const Tensor& targets,
+                      int64_t first_class, float grad_scale, const Tensor& grad_logits) {
+  expect_dimensions(logits, 2);
+  const int64_t rows = logits.size(0);
+  run(SoftmaxGradientJob{
       .rows = rows,
-      .width = width,
+      .width = logits.size(1),
       .logits = floats(logits, logits.sizes()),
-      .targets = indices(targets, rows, width, [](int64_t id) { return id == kIgnoredTarget; }),
+      .log_sum_exp = floats(log_sum_exp, rows),
+      .targets = indices(targets, rows, std::numeric_limits<int64_t>::max(), kSkipsIgnored),
+      .first_class = first_class,
       .grad_scale = grad_scale,
-      .losses = floats(losses, rows),
       .grad_logits = checked(grad_logits, logits.sizes(), grad_logits.scalar_type())});
 }
 
 void gather_rows(const Tensor& table, const Tensor& rows, const Tensor& out) {
   expect_dimensions(table, 2);
   const int64_t count = rows.numel(), width = table.size(1);
-  const int64_t* row = indices(rows, count, table.size(0), [](int64_t) { return false; });
+  const int64_t* row = indices(rows, count, table.size(0), kSkipsAny);
   const Array from = array_of(table);
   const Array to = checked(out, {count, width}, table.scalar_type());
+  const int64_t bytes = width * size_of(from.type);
   parallel_for(count, grain_for(width), [&](int64_t begin, int64_t end) {
     for (int64_t t = begin; t < end; ++t) {
-      std::copy_n((from + row[t] * width).as<char>(), width * size_of(from.type),
-                  (to + t * width).as<char>());
+      if (row[t] < 0) {
+        std::fill_n((to + t * width).as<char>(), bytes, 0);
+      } else {
+        std::copy_n((from + row[t] * width).as<char>(), bytes, (to + t * width).as<char>());
+      }
     }
   });
 }
@@ -215,8 +210,37 @@ void add_rows(const Tensor& x, const Tensor& rows, const Tensor& table) {
   run(AddRowsJob{.count = x.size(0),
                  .width = x.size(1),
                  .x = array_of(x),
-                 .rows = indices(rows, x.size(0), table.size(0), [](int64_t) { return true; }),
+                 .rows = indices(rows, x.size(0), table.size(0), kSkipsAny),
                  .table = floats(table, {table.size(0), x.size(1)})});
+}
+
+Mixture mixture_of(const Tensor& x, const Tensor& rows, const Tensor& weights) {
+  expect_dimensions(x, 2);
+  expect_dimensions(rows, 2);
+  return {.count = rows.size(0),
+          .terms = rows.size(1),
+          .width = x.size(1),
+          .rows = indices(rows, rows.sizes(), x.size(0), kSkipsNone),
+          .weights = floats_or_none(weights, rows.sizes())};
+}
+
+void mix_rows(const Tensor& x, const Tensor& rows, const Tensor& weights, const Tensor& addend,
+              const Tensor& out) {
+  run(MixRowsJob{.mixture = mixture_of(x, rows, weights),
+                 .x = array_of(x),
+                 .addend = like_or_none(out, addend),
+                 .out = checked(out, {rows.size(0), x.size(1)}, x.scalar_type())});
+}
+
+void mix_rows_backward(const Tensor& x, const Tensor& rows, const Tensor& weights, const Tensor& grad_out,
+                       const Tensor& grad_x, const Tensor& grad_weights) {
+  FULLBORE_ASSERT(rows.numel() == grad_x.size(0), rows.numel(), " indices cannot name each of ",
+                  grad_x.size(0), " rows once");
+  run(MixRowsBackwardJob{.mixture = mixture_of(grad_x, rows, weights),
+                         .x = grad_weights.defined() ? like(grad_x, x) : Array{},
+                         .grad_out = checked(grad_out, {rows.size(0), grad_x.size(1)}, grad_x.scalar_type()),
+                         .grad_x = array_of(grad_x),
+                         .grad_weights = floats_or_none(grad_weights, rows.sizes())});
 }
 
 constexpr Kernels kTable{
@@ -231,8 +255,12 @@ constexpr Kernels kTable{
     .attend = attend,
     .attend_backward = attend_backward,
     .cross_entropy = cross_entropy,
+    .log_sum_exp = log_sum_exp,
+    .softmax_gradient = softmax_gradient,
     .gather_rows = gather_rows,
     .add_rows = add_rows,
+    .mix_rows = mix_rows,
+    .mix_rows_backward = mix_rows_backward,
 };
 
 }  // namespace

@@ -2,7 +2,6 @@
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_backward.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 
 #include <limits>
@@ -20,7 +19,7 @@ bool suits_flash(const QueryKeyValue& in, const Attention& attention) {
   const Tensor& query = in.query;
   const bool causal_only = attention.window == 0 || attention.window >= query.size(1);
   if (!query.is_cuda() || query.scalar_type() == at::kFloat || query.numel() == 0) return false;
-  if (!causal_only || attention.dropout.probability > 0) return false;
+  if (!causal_only || attention.positions.defined() || attention.dropout.probability > 0) return false;
   if (query.size(3) % 8 != 0 || query.size(3) > 128) return false;
   // A GPU that can run cuDNN's attention, which ATen may prefer, can run flash attention too.
   const auto choice = static_cast<at::SDPBackend>(
@@ -66,16 +65,21 @@ void sum_groups(const Tensor& per_head, const Tensor& grad) {
 }
 
 Tensor masked_scores(const Tensor& query, const Tensor& key, const Attention& attention) {
-  const Tensor positions = at::arange(query.size(2), query.options().dtype(at::kLong));
-  const Tensor age = positions.unsqueeze(1) - positions;
-  const Tensor hidden = attention.window > 0 ? (age < 0) | (age >= attention.window) : age < 0;
-  return query.matmul(key.mT())
-      .mul_(attention.scale)
-      .masked_fill_(hidden, -std::numeric_limits<float>::infinity());
+  const Tensor scores = query.matmul(key.mT()).mul_(attention.scale);
+  const Tensor age = count_along(scores, 2) - count_along(scores, 3);
+  Tensor hidden = age < 0;
+  if (attention.window > 0) hidden = hidden | (age >= attention.window);
+  if (attention.positions.defined()) hidden = hidden | (age > attention.positions.unsqueeze(1).unsqueeze(3));
+  return scores.masked_fill_(hidden, -std::numeric_limits<float>::infinity());
 }
 
-Tensor dropped(const Tensor& x, const Dropout& dropout) {
-  return dropout.probability > 0 ? x * dropout_factors(dropout, x.sizes(), x.device()) : x;
+// x is [B, heads, S, S].
+Tensor dropped(const Tensor& x, const Attention& attention) {
+  const Dropout& dropout = attention.dropout;
+  if (dropout.probability == 0) return x;
+  return x * dropout_factors(
+                 dropout, {count_along(x, 0, dropout.first_sample), count_along(x, 1, attention.first_head),
+                           count_along(x, 2), count_along(x, 3)});
 }
 
 }  // namespace
@@ -87,7 +91,7 @@ void attend(const QueryKeyValue& in, const Attention& attention, const Tensor& o
   const auto [query, key, value] = by_head(in);
   const Tensor scores = masked_scores(query, key, attention);
   log_sum_exp.copy_(scores.logsumexp(-1));
-  out.copy_(swap_heads(dropped(scores.softmax(-1), attention.dropout).matmul(value)));
+  out.copy_(swap_heads(dropped(scores.softmax(-1), attention).matmul(value)));
 }
 
 void attend_backward(const QueryKeyValue& in, const Attention& attention, const Tensor& out,
@@ -98,14 +102,14 @@ void attend_backward(const QueryKeyValue& in, const Attention& attention, const 
   const auto [query, key, value] = by_head(in);
   const Tensor grad = swap_heads(widen(grad_out));
   const Tensor probabilities = masked_scores(query, key, attention).sub_(log_sum_exp.unsqueeze(-1)).exp_();
-  const Tensor grad_probabilities = dropped(grad.matmul(value.mT()), attention.dropout);
+  const Tensor grad_probabilities = dropped(grad.matmul(value.mT()), attention);
   // The mean of grad_probabilities under the probabilities.
   const Tensor expected = (grad * swap_heads(out)).sum(-1, true);
   const Tensor grad_scores = probabilities * (grad_probabilities - expected) * attention.scale;
 
   const Tensor grad_query = grad_scores.matmul(key);
   const Tensor grad_key = grad_scores.mT().matmul(query);
-  sum_groups(dropped(probabilities, attention.dropout).mT().matmul(grad), grads.value);
+  sum_groups(dropped(probabilities, attention).mT().matmul(grad), grads.value);
   sum_groups(grad_key, grads.key);
   grads.query.copy_(swap_heads(grad_query));
 }

@@ -1,5 +1,4 @@
 #include <ATen/ops/addmm.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/gelu.h>
@@ -8,6 +7,7 @@
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
 #include <ATen/ops/threshold_backward.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "fullbore/kernels/dropout_hash.h"
 #include "fullbore/kernels/reference/twins.h"
@@ -99,7 +99,12 @@ void rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, bool inverse,
 
 void dropout(const Tensor& x, const Dropout& dropout, const Tensor& residual, const Tensor& out) {
   Tensor kept = widen(x);
-  if (dropout.probability > 0) kept = kept * dropout_factors(dropout, x.sizes(), x.device());
+  if (dropout.probability > 0) {
+    const int64_t length = dropout.length > 0 ? dropout.length : x.size(1);
+    const Tensor tokens = count_along(x, 0) * x.size(1) + count_along(x, 1, dropout.first_token);
+    const Tensor samples = tokens.div(length, "floor") + dropout.first_sample;
+    kept = kept * dropout_factors(dropout, {samples, tokens % length, count_along(x, 2)});
+  }
   out.copy_(residual.defined() ? kept + residual : kept);
 }
 
@@ -115,8 +120,19 @@ void cross_entropy(const Tensor& logits, const Tensor& targets, float grad_scale
   grad_logits.copy_(grad.mul_(grad_scale).masked_fill_(ignored, 0));
 }
 
+void log_sum_exp(const Tensor& logits, const Tensor& out) { out.copy_(logits.logsumexp(1)); }
+
+void softmax_gradient(const Tensor& logits, const Tensor& log_sum_exp, const Tensor& targets,
+                      int64_t first_class, float grad_scale, const Tensor& grad_logits) {
+  const Tensor target = targets.unsqueeze(1);
+  const Tensor grad = (logits - log_sum_exp.unsqueeze(1)).exp_();
+  grad.add_(count_along(logits, 1, first_class) == target, -1);
+  grad_logits.copy_(grad.mul_(grad_scale).masked_fill_(target == kIgnoredTarget, 0));
+}
+
 void gather_rows(const Tensor& table, const Tensor& rows, const Tensor& out) {
-  out.copy_(table.index_select(0, rows));
+  if (table.numel() > 0) out.copy_(table.index_select(0, rows.clamp_min(0)));
+  out.masked_fill_((rows < 0).unsqueeze(1), 0);
 }
 
 void add_rows(const Tensor& x, const Tensor& rows, const Tensor& table) {
@@ -127,6 +143,29 @@ void add_rows(const Tensor& x, const Tensor& rows, const Tensor& table) {
     table.index_add_(0, rows.clamp_min(0), terms);
   } else {
     table.index_put_(c10::List<std::optional<Tensor>>({rows.clamp_min(0)}), terms, /*accumulate=*/true);
+  }
+}
+
+// x[T, H] in fp32, times the weights of the k-th term.
+Tensor weighted(const Tensor& x, const Tensor& weights, int64_t k) {
+  return weights.defined() ? widen(x) * weights.narrow(1, k, 1) : widen(x);
+}
+
+void mix_rows(const Tensor& x, const Tensor& rows, const Tensor& weights, const Tensor& addend,
+              const Tensor& out) {
+  const Tensor sum = at::zeros_like(out, at::kFloat);
+  for (int64_t k = 0; k < rows.size(1); ++k)
+    sum.add_(weighted(x.index_select(0, rows.select(1, k)), weights, k));
+  out.copy_(addend.defined() ? sum + addend : sum);
+}
+
+void mix_rows_backward(const Tensor& x, const Tensor& rows, const Tensor& weights, const Tensor& grad_out,
+                       const Tensor& grad_x, const Tensor& grad_weights) {
+  const Tensor grad = widen(grad_out);
+  for (int64_t k = 0; k < rows.size(1); ++k) {
+    const Tensor chosen = rows.select(1, k);
+    if (grad_weights.defined()) grad_weights.select(1, k).copy_((grad * x.index_select(0, chosen)).sum(1));
+    grad_x.index_copy_(0, chosen, weighted(grad, weights, k).to(grad_x.scalar_type()));
   }
 }
 
@@ -141,14 +180,10 @@ Tensor mix(Tensor x) {
 
 }  // namespace
 
-Tensor dropout_factors(const Dropout& dropout, at::IntArrayRef shape, at::Device device) {
+Tensor dropout_factors(const Dropout& dropout, at::TensorList facts) {
   const DropoutHash mask(dropout.probability, dropout.key);
-  const auto words = at::TensorOptions(device).dtype(at::kLong);
-  Tensor hash = at::full({}, int64_t{mask.seed}, words);
-  for (const int64_t size : shape) {
-    const int64_t first = hash.dim() == 0 ? dropout.first_sample : 0;
-    hash = mix(hash.unsqueeze(-1) ^ mix(at::arange(size, words) + (first + mask.salt)));
-  }
+  Tensor hash = at::full({}, int64_t{mask.seed}, facts.front().options());
+  for (const Tensor& fact : facts) hash = mix(hash ^ mix(fact + int64_t{mask.salt}));
   return widen(hash.bitwise_right_shift(8) >= mask.threshold) * mask.gain;
 }
 
@@ -169,8 +204,12 @@ const Kernels& reference_kernels() {
       .attend = reference::attend,
       .attend_backward = reference::attend_backward,
       .cross_entropy = reference::cross_entropy,
+      .log_sum_exp = reference::log_sum_exp,
+      .softmax_gradient = reference::softmax_gradient,
       .gather_rows = reference::gather_rows,
       .add_rows = reference::add_rows,
+      .mix_rows = reference::mix_rows,
+      .mix_rows_backward = reference::mix_rows_backward,
   };
   return kTable;
 }

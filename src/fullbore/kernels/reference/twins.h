@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
 
 #include "fullbore/kernels/kernels.h"
 
@@ -9,9 +10,16 @@ namespace fullbore::kernels::reference {
 
 inline Tensor widen(const Tensor& x) { return x.to(at::kFloat); }
 
-// What dropout multiplies a tensor of this shape by, in fp32. Each coordinate of an element is one of its
-// facts.
-Tensor dropout_factors(const Dropout& dropout, at::IntArrayRef shape, at::Device device);
+// The numbers from `first` on, in int64, one for each index of a dimension of x, and shaped to broadcast
+// against x.
+inline Tensor count_along(const Tensor& x, int64_t dimension, int64_t first = 0) {
+  at::DimVector shape(x.dim(), 1);
+  shape[dimension] = x.size(dimension);
+  return at::arange(first, first + x.size(dimension), x.options().dtype(at::kLong)).view(shape);
+}
+
+// What dropout multiplies the elements with these facts by, in fp32. The facts broadcast against each other.
+Tensor dropout_factors(const Dropout& dropout, at::TensorList facts);
 
 void attend(const QueryKeyValue& in, const Attention& attention, const Tensor& out,
             const Tensor& log_sum_exp);

@@ -40,8 +40,7 @@ class Forward : Pass {
     widen_rows(of_kv_head(job_.value), job_.length, width_, values_);
     for (int64_t first = task_.part * kBlock; first < job_.length; first += task_.parts * kBlock) {
       expect_block(first + task_.parts * kBlock, {job_.query, job_.out});
-      for (int64_t head = heads_.begin; head < heads_.end; ++head)
-        attend(head, positions_.piece(first, kBlock));
+      for (int64_t head = heads_.begin; head < heads_.end; ++head) attend(head, tokens_.piece(first, kBlock));
     }
   }
 
@@ -137,7 +136,7 @@ class Backward : Pass {
       if (wanted_ == Wanted::Queries && !owns(first / kBlock)) continue;
       expect_block(first + kBlock, {job_.query, grads_.grad_out, job_.out, grads_.grad_query});
       for (int64_t head = heads_.begin; head < heads_.end; ++head)
-        go_back(head, positions_.piece(first, kBlock));
+        go_back(head, tokens_.piece(first, kBlock));
     }
     for_each_own_chunk([&](Range chunk) HWY_ATTR {
       const int64_t key = chunk.begin;
@@ -154,7 +153,7 @@ class Backward : Pass {
   void for_each_own_chunk(const Body& body) const {
     if (wanted_ == Wanted::Queries) return;
     for (int64_t first = task_.part * kChunk; first < job_.length; first += task_.parts * kChunk) {
-      body(positions_.piece(first, kChunk));
+      body(tokens_.piece(first, kChunk));
     }
   }
 

@@ -38,7 +38,7 @@ class Pass {
   Pass(const AttendJob& job, const Task& task)
       : job_(job),
         task_(task),
-        positions_{0, job.length},
+        tokens_{0, job.length},
         heads_{task.kv_head * (job.heads / job.kv_heads), (task.kv_head + 1) * (job.heads / job.kv_heads)},
         width_(round_up(job.head_size, kPanelColumns)) {}
 
@@ -56,16 +56,30 @@ class Pass {
     int rank = 0;
     for (const Array& tensor : tensors) {
       lookahead_.expect(rank++, {of_head(tensor, heads_.begin).from(first, 0),
-                                 positions_.piece(first, kBlock).size(), heads_.size() * job_.head_size});
+                                 tokens_.piece(first, kBlock).size(), heads_.size() * job_.head_size});
     }
   }
 
-  Range keys_seen_by(Range queries) const { return {queries.begin - job_.window + 1, queries.end}; }
-  Range queries_that_see(Range keys) const { return {keys.begin, keys.end + job_.window - 1}; }
+  // A query's own window, which ends where its document starts.
+  int64_t window_of(int64_t query) const {
+    if (job_.positions == nullptr) return job_.window;
+    return std::min(job_.window - 1, job_.positions[task_.sample * job_.length + query]) + 1;
+  }
+
+  // It never falls from one query to the next.
+  int64_t first_key_of(int64_t query) const { return query - window_of(query) + 1; }
+
+  Range keys_seen_by(Range queries) const { return {first_key_of(queries.begin), queries.end}; }
+
+  Range queries_that_see(Range keys, Range block) const {
+    Range queries = Range{keys.begin, keys.end + job_.window - 1}.within(block);
+    while (!queries.empty() && first_key_of(queries.end - 1) >= keys.end) --queries.end;
+    return queries;
+  }
 
   template <class Body>
   void for_each_chunk(Range block, const Body& body) const {
-    const Range keys = keys_seen_by(block).within(positions_);
+    const Range keys = keys_seen_by(block).within(tokens_);
     for (int64_t first = keys.begin / kChunk * kChunk; first < keys.end; first += kChunk) {
       body(keys.piece(first, kChunk));
     }
@@ -86,8 +100,8 @@ class Pass {
   // Within those, a hidden key's score becomes -inf. Outside them, the scores become probabilities of zero.
   Range hide(Rows scores, Range chunk, Range queries) const {
     const Range seen = keys_seen_by(queries).within(chunk);
-    const Range seen_by_all = Range{queries.end - job_.window, queries.begin + 1}.within(seen);
-    const Ints window = hn::Set(kI32, static_cast<int32_t>(job_.window));
+    const Range seen_by_all = Range{first_key_of(queries.end - 1), queries.begin + 1}.within(seen);
+    const Ints window = windows_of(queries);
     for (const Range edge : {Range{seen.begin, seen_by_all.begin}, Range{seen_by_all.end, seen.end}}) {
       for (int64_t key = edge.begin; key < edge.end; ++key) {
         const Ints age = hn::BitCast(kI32, counting_from(queries.begin - key));
@@ -120,7 +134,7 @@ class Pass {
   void sum_over_queries(Rows weights, Range chunk, Range block, Rows rows, Rows sums) {
     for (int64_t key = chunk.begin; key < chunk.end; key += kStripRows) {
       const Range keys = chunk.piece(key, kStripRows);
-      const Range queries = queries_that_see(keys).within(block);
+      const Range queries = queries_that_see(keys, block);
       const int64_t first = queries.begin - block.begin;
       add_product(weights.from(key - chunk.begin, first).strip(), keys.size(), rows.from(first, 0),
                   queries.size(), sums.from(key, 0));
@@ -131,7 +145,7 @@ class Pass {
   Mask mask_of(int64_t head, int64_t first_query) const {
     return Mask(job_.hash)
         .with(same(job_.first_sample + task_.sample))
-        .with(same(head))
+        .with(same(job_.first_head + head))
         .with(counting_from(first_query));
   }
 
@@ -149,7 +163,7 @@ class Pass {
 
   const AttendJob& job_;
   Task task_;
-  Range positions_;
+  Range tokens_;
   Range heads_;
   int64_t width_;  // Of a row of D in the buffers.
 
@@ -158,6 +172,14 @@ class Pass {
     const int64_t stride = heads * job_.head_size;
     return {tensor + (task_.sample * job_.length * stride + head * job_.head_size), job_.length,
             job_.head_size, stride};
+  }
+
+  HWY_INLINE Ints windows_of(Range queries) const {
+    if (job_.positions == nullptr) return hn::Set(kI32, static_cast<int32_t>(job_.window));
+    std::array<int32_t, kLanes> windows{};
+    for (int64_t lane = 0; lane < queries.size(); ++lane)
+      windows[lane] = static_cast<int32_t>(window_of(queries.begin + lane));
+    return hn::LoadU(kI32, windows.data());
   }
 
   void add_product(const Strip& strip, int64_t rows, Rows right, int64_t depth, Rows sums) {

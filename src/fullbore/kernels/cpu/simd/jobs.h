@@ -64,18 +64,19 @@ struct RotateJob {
 };
 
 struct DropoutJob {
-  int64_t samples, length, width;
+  int64_t rows, width;
   DropoutHash hash;
-  int64_t first_sample;
+  int64_t first_sample, first_token, length;
   Array x, residual, out;
 };
 
 struct AttendJob {
   int64_t samples, length, heads, kv_heads, head_size;
-  int64_t window;  // At least 1.
+  int64_t window;            // At least 1.
+  const int64_t* positions;  // Or none. Along a row, they rise by at most 1.
   float scale;
   DropoutHash hash;
-  int64_t first_sample;
+  int64_t first_sample, first_head;
   Array query, key, value, out;
   float* log_sum_exp;
 };
@@ -94,6 +95,21 @@ struct CrossEntropyJob {
   Array grad_logits;
 };
 
+struct LogSumExpJob {
+  int64_t rows, width;
+  const float* logits;
+  float* out;
+};
+
+struct SoftmaxGradientJob {
+  int64_t rows, width;
+  const float *logits, *log_sum_exp;
+  const int64_t* targets;  // A negative one is ignored.
+  int64_t first_class;
+  float grad_scale;
+  Array grad_logits;
+};
+
 struct RowSumJob {
   int64_t rows, width;
   Array x;
@@ -107,6 +123,26 @@ struct AddRowsJob {
   float* table;
 };
 
+// `count` weighted sums of `terms` rows each.
+struct Mixture {
+  int64_t count, terms, width;
+  const int64_t* rows;
+  const float* weights;  // Or none.
+
+  float weight(int64_t term) const { return weights == nullptr ? 1 : weights[term]; }
+};
+
+struct MixRowsJob {
+  Mixture mixture;
+  Array x, addend, out;
+};
+
+struct MixRowsBackwardJob {
+  Mixture mixture;
+  Array x, grad_out, grad_x;
+  float* grad_weights;
+};
+
 void run(const MatmulJob& job);
 void run(const NormJob& job);
 void run(const NormBackwardJob& job);
@@ -117,8 +153,12 @@ void run(const DropoutJob& job);
 void run(const AttendJob& job);
 void run(const AttendBackwardJob& job);
 void run(const CrossEntropyJob& job);
+void run(const LogSumExpJob& job);
+void run(const SoftmaxGradientJob& job);
 void run(const RowSumJob& job);
 void run(const AddRowsJob& job);
+void run(const MixRowsJob& job);
+void run(const MixRowsBackwardJob& job);
 
 // The grain of parallel_for over items of `size` elements that each take a few instructions.
 constexpr int64_t grain_for(int64_t size) { return 1 + 16384 / (size + 1); }

@@ -63,11 +63,12 @@ void rotate(const RotateJob& job) {
 }
 
 void dropout(const DropoutJob& job) {
-  for_each_row(job.x.type, job.samples * job.length, job.width, [&]<class T>(T, int64_t token) HWY_ATTR {
-    const T* x = (job.x + token * job.width).as<T>();
-    const T* residual = (job.residual + token * job.width).as<T>();
-    T* out = (job.out + token * job.width).as<T>();
+  for_each_row(job.x.type, job.rows, job.width, [&]<class T>(T, int64_t row) HWY_ATTR {
+    const T* x = (job.x + row * job.width).as<T>();
+    const T* residual = (job.residual + row * job.width).as<T>();
+    T* out = (job.out + row * job.width).as<T>();
     const bool drops = !job.hash.keeps_all();
+    const int64_t token = job.first_token + row;
     const Mask mask =
         Mask(job.hash).with(same(job.first_sample + token / job.length)).with(same(token % job.length));
     for_each_vector(job.width, [&](int64_t i, auto lanes) HWY_ATTR {
@@ -96,6 +97,37 @@ void add_rows(const AddRowsJob& job) {
   });
 }
 
+void mix_rows(const MixRowsJob& job) {
+  const Mixture& mix = job.mixture;
+  for_each_row(job.x.type, mix.count, mix.terms * mix.width, [&]<class T>(T, int64_t t) HWY_ATTR {
+    const T* addend = (job.addend + t * mix.width).as<T>();
+    T* out = (job.out + t * mix.width).as<T>();
+    for_each_vector(mix.width, [&, mix, x = job.x.as<T>()](int64_t i, auto lanes) HWY_ATTR {
+      Floats sum = splat(0);
+      for (int64_t term = t * mix.terms; term < (t + 1) * mix.terms; ++term)
+        sum = sum + splat(mix.weight(term)) * load(x + mix.rows[term] * mix.width + i, lanes);
+      store(addend == nullptr ? sum : sum + load(addend + i, lanes), out + i, lanes);
+    });
+  });
+}
+
+void mix_rows_backward(const MixRowsBackwardJob& job) {
+  const Mixture& mix = job.mixture;
+  for_each_row(job.grad_x.type, mix.count * mix.terms, mix.width, [&]<class T>(T, int64_t term) HWY_ATTR {
+    const T* grad_out = (job.grad_out + term / mix.terms * mix.width).as<T>();
+    const T* x = (job.x + mix.rows[term] * mix.width).as<T>();
+    T* grad_x = (job.grad_x + mix.rows[term] * mix.width).as<T>();
+    const Floats weight = splat(mix.weight(term));
+    Floats dot = splat(0);
+    for_each_vector(mix.width, [&](int64_t i, auto lanes) HWY_ATTR {
+      const Floats grad = load(grad_out + i, lanes);
+      if (x != nullptr) dot = hn::MulAdd(load(x + i, lanes), grad, dot);
+      store(weight * grad, grad_x + i, lanes);
+    });
+    if (job.grad_weights != nullptr) job.grad_weights[term] = sum_of(dot);
+  });
+}
+
 }  // namespace
 }  // namespace fullbore::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -107,11 +139,15 @@ HWY_EXPORT(rotate);
 HWY_EXPORT(dropout);
 HWY_EXPORT(add_row_sum);
 HWY_EXPORT(add_rows);
+HWY_EXPORT(mix_rows);
+HWY_EXPORT(mix_rows_backward);
 
 void run(const RotateJob& job) { HWY_DYNAMIC_DISPATCH(rotate)(job); }
 void run(const DropoutJob& job) { HWY_DYNAMIC_DISPATCH(dropout)(job); }
 void run(const RowSumJob& job) { HWY_DYNAMIC_DISPATCH(add_row_sum)(job); }
 void run(const AddRowsJob& job) { HWY_DYNAMIC_DISPATCH(add_rows)(job); }
+void run(const MixRowsJob& job) { HWY_DYNAMIC_DISPATCH(mix_rows)(job); }
+void run(const MixRowsBackwardJob& job) { HWY_DYNAMIC_DISPATCH(mix_rows_backward)(job); }
 
 }  // namespace fullbore::kernels::cpu
 #endif
