@@ -43,7 +43,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "train",
         help="train or fine-tune a model",
         usage="%(prog)s [RUN.toml] --model NAME|FOLDER --data FILE... --out FOLDER [flags]",
-        description="Trains a Hugging Face model. Starts pp x dp ranks, unless torchrun has done so.",
+        description="Trains a Hugging Face model. Starts pp x dp x tp ranks, unless torchrun has done so.",
     )
     options.add_arguments(train)
     train.set_defaults(run=_train)

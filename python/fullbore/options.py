@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fullbore import text_files
 from fullbore.errors import UserError
 from fullbore.spelling import did_you_mean
-from fullbore.values import Choice, Files, Integer, Kind, Name, Number, Pair, Seconds, Switch
+from fullbore.values import Choice, Files, Integer, Kind, Name, Number, Pair, Seconds, Subset, Switch
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -45,6 +45,12 @@ GROUPS = {
         Option("micro_batch_size", Integer(), "sequences a microbatch", "to suit the batch"),
         Option("seed", Integer(least=0), "seed of data order, dropout and random weights", "0"),
         Option("no_shuffle", Switch(), "take samples in the order of the files"),
+        Option(
+            "balance_loss",
+            Number(),
+            "coefficient of the experts' balancing loss",
+            "the model's if its config has output_router_logits, else 0",
+        ),
     ],
     "AdamW": [
         Option("lr", Number(), "peak learning rate", "5e-5, or 1e-3 from random weights"),
@@ -70,6 +76,17 @@ GROUPS = {
     "layout": [
         Option("pp", Integer(), "pipeline ranks", "1"),
         Option("dp", Integer(), "data-parallel replicas of the pipeline", "1"),
+        Option("tp", Integer(), "tensor-parallel ranks of each stage", "1"),
+        Option("sp", Switch(), "split the sequence among the --tp ranks between blocks"),
+        Option("ep", Integer(), "replicas among which the experts are dealt out; divides --dp", "1"),
+        Option("zero", Integer(0, 3), "shard the optimizer's state (1), gradients (2) and weights (3)", "0"),
+        Option("shard_group", Integer(), "replicas that share one set of shards; divides --dp", "--dp"),
+        Option(
+            "accumulate",
+            Choice("shard", "full"),
+            "reduce each microbatch's gradient into the shard, or a full-size sum once a step",
+            "shard from --zero 2 and with --reproducible, else full",
+        ),
         Option(
             "schedule",
             Name("KIND|FILE.csv"),
@@ -89,7 +106,16 @@ GROUPS = {
             "start a step before the last one's gradient norm is known",
             "auto",
         ),
+    ],
+    "memory": [
         Option("recompute", Switch(), "recompute activations in the backward pass"),
+        Option(
+            "offload",
+            Subset("grads", "optimizer", "activations", "deferred"),
+            "what waits in host memory (from a GPU) or in a file (from a CPU)",
+            "nothing",
+        ),
+        Option("offload_dir", Name("FOLDER"), "where offloaded data goes from a CPU", "the output folder"),
     ],
     "run": [
         Option(
@@ -105,6 +131,7 @@ GROUPS = {
             "how ranks talk",
             "auto: nccl between GPUs, shm on one host, else gloo",
         ),
+        Option("reproducible", Switch(), "give the same bits with any --pp, --dp and --zero"),
         Option("timeout", Seconds(), "how long a rank waits for another", "600"),
         Option("trace", Switch(), "write trace.json, for Perfetto"),
     ],

@@ -70,16 +70,15 @@ class Display:
 
 def _summary(description: dict[str, Any]) -> str:
     settings = description["settings"]
-    ranks = settings["pp"] * settings["dp"]
-    layout = (
-        f"pp {settings['pp']} x dp {settings['dp']} over {description['transport']}, {settings['schedule']}"
-    )
+    axes = {axis: settings[axis] for axis in ("pp", "dp", "tp") if settings.get(axis, 1) > 1}
+    mesh = " x ".join(f"{axis} {size}" for axis, size in axes.items())
+    layout = f"{mesh} over {description['transport']}, {settings['schedule']}"
     passes = settings["steps"] * settings["batch_size"] / description["samples"]
     return (
         f"Model   {description['parameters']:,} parameters in {settings['dtype']}\n"
         f"Data    {description['tokens']:,} tokens; {settings['steps']:,} steps of "
         f"{settings['batch_size']} x {settings['seq_len']} make {passes:.3g} passes\n"
-        f"Layout  {layout if ranks > 1 else 'one rank'}; {settings['device'].partition(':')[0]}, "
+        f"Layout  {layout if axes else 'one rank'}; {settings['device'].partition(':')[0]}, "
         f"threads a rank: {settings['threads']}"
     )
 

@@ -1,6 +1,7 @@
 """`fullbore train`: gathers the files that the engine needs, then runs it on one rank or many."""
 
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,18 @@ from fullbore.place import Place, take_cores
 from fullbore.progress import Display
 
 _DEFAULT_TIMEOUT = 600.0
+_AXES = ("pp", "dp", "tp")
 _NOT_FOR_THE_ENGINE = ("tokenizer", "overwrite", "transport", "timeout", "device", "threads", "no_shuffle")
 
 
 def run(given: dict[str, Any]) -> None:
     """Trains with the options that `options.gather` returns."""
     joined = torchrun.find_place()
-    if joined is not None and "pp" not in given and "dp" not in given:
+    if joined is not None and given.keys().isdisjoint(_AXES):
         given = given | {"dp": joined.size}
-    size = given.get("pp", 1) * given.get("dp", 1)
+    size = math.prod(given.get(axis, 1) for axis in _AXES)
     if joined is not None and joined.size != size:
-        raise UserError(f"--pp times --dp is {size}, but the launcher started {joined.size} ranks.")
+        raise UserError(f"--pp x --dp x --tp is {size}, but the launcher started {joined.size} ranks.")
 
     with contextlib.closing(Display(quiet=joined is not None and joined.rank > 0)) as display:
         job = _prepare(given, display)

@@ -52,16 +52,17 @@ class Kind:
 @dataclass
 class Integer(Kind):
     least: int = 1
-    metavar = "N"
+    most: int | None = None
 
     def __post_init__(self) -> None:
-        self.expected = f"a whole number from {self.least} up"
+        self.metavar = "N" if self.most is None else f"{self.least}..{self.most}"
+        self.expected = f"a whole number from {self.least} {'up' if self.most is None else f'to {self.most}'}"
 
     def parse(self, text: str) -> int:
         return int(text)
 
     def accepts(self, value: Any) -> bool:
-        return type(value) is int and value >= self.least
+        return type(value) is int and value >= self.least and (self.most is None or value <= self.most)
 
     def hint(self, value: Any) -> str:
         with contextlib.suppress(ValueError):
@@ -97,7 +98,17 @@ class Seconds(Kind):
         return type(value) in (int, float) and 0 < value <= 1e6
 
 
-class Pair(Kind):
+class List(Kind):
+    """Commas part the items of a flag. TOML may spell it so too, or as an array."""
+
+    def from_value(self, value: Any) -> Any:
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError):
+                value = self.parse(value)
+        return super().from_value(value)
+
+
+class Pair(List):
     metavar = "X,Y"
     expected = "two numbers, such as 0.9,0.95"
 
@@ -106,12 +117,6 @@ class Pair(Kind):
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, list) and len(value) == 2 and all(map(Number().accepts, value))
-
-    def from_value(self, value: Any) -> Any:
-        if isinstance(value, str):  # TOML may spell it as the flag does.
-            with contextlib.suppress(ValueError):
-                value = self.parse(value)
-        return super().from_value(value)
 
 
 class Choice(Kind):
@@ -125,6 +130,26 @@ class Choice(Kind):
 
     def hint(self, value: Any) -> str:
         return did_you_mean(str(value), self.choices)
+
+
+class Subset(List):
+    def __init__(self, *choices: str) -> None:
+        self.choices = choices
+        self.metavar = ",".join(choices)
+        self.expected = f"a list of some of {', '.join(choices[:-1])} and {choices[-1]}"
+
+    def parse(self, text: str) -> list[str]:
+        return [part.strip() for part in text.split(",")] if text else []
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, list) and all(item in self.choices for item in value)
+
+    def normalize(self, value: Any) -> Any:
+        return [choice for choice in self.choices if choice in value]
+
+    def hint(self, value: Any) -> str:
+        strangers = [item for item in value if item not in self.choices] if isinstance(value, list) else []
+        return did_you_mean(str(strangers[0]), self.choices) if strangers else ""
 
 
 @dataclass

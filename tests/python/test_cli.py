@@ -65,6 +65,14 @@ def test_toml_gives_what_flags_give_and_a_flag_wins(tmp_path, encoding):
     assert gather(tmp_path / "run.toml", "--clip", "0") == expected
 
 
+@pytest.mark.parametrize("spelling", ['"optimizer, grads"', '["optimizer", "grads", "grads"]'])
+def test_a_list_has_one_form_however_it_is_spelt(tmp_path, spelling):
+    (tmp_path / "run.toml").write_text(f"offload = {spelling}")
+    assert gather(tmp_path / "run.toml", *REQUIRED)["offload"] == ["grads", "optimizer"]
+    assert gather(tmp_path / "run.toml", *REQUIRED, "--offload=deferred")["offload"] == ["deferred"]
+    assert gather(tmp_path / "run.toml", *REQUIRED, "--offload=")["offload"] == []
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -74,7 +82,9 @@ def test_toml_gives_what_flags_give_and_a_flag_wins(tmp_path, encoding):
         ("train --seq_len=5", "Did you mean --seq-len?"),
         ("train --micro 5", "Did you mean --micro-batch-size?"),
         ("train --learning-rate 1", "Did you mean --lr?"),
-        ("train --zero 3", "unknown flag --zero. See"),
+        ("train --quickly 3", "unknown flag --quickly. See"),
+        ("train --zero 4", "--zero must be a whole number from 0 to 3, not 4."),
+        ("train --offload grads,optimiser", "Did you mean optimizer?"),
         ("schedule --knid 1f1b", "Did you mean --kind?"),
         ("train --steps many", '--steps must be a whole number from 1 up, not "many".'),
         ("train --steps 1e3", "Did you mean 1000?"),

@@ -142,14 +142,14 @@ def test_joins_torchrun(train, train_words):
     train(out="one", data="text.txt", tokenizer="bytes", dtype="fp32")
     result = torchrun(train_words(data="text.txt", tokenizer="bytes", dtype="fp32"))
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("pp 1 x dp 2") == 1
+    assert result.stdout.count("dp 2 over") == 1
     assert losses("run") == pytest.approx(losses("one"), rel=1e-6)
 
 
 def test_a_mistake_under_torchrun_is_one_message(train_words):
     result = torchrun(train_words(pp=3))
     messages = [line for line in result.stderr.splitlines() if line.startswith("fullbore:")]
-    assert messages == ["fullbore: error: --pp times --dp is 3, but the launcher started 2 ranks."]
+    assert messages == ["fullbore: error: --pp x --dp x --tp is 3, but the launcher started 2 ranks."]
 
 
 def test_half_of_a_launchers_variables(train, monkeypatch):
