@@ -25,8 +25,9 @@ test: build/dev/build.ninja
 	$(BIN)/pytest
 
 test-slow: build/dev/build.ninja
-	$(WITH_TOOLS) cmake --build --preset dev --target test_kernels
+	$(WITH_TOOLS) cmake --build --preset dev --target test_kernels _native _schedule
 	build/dev/tests/test_kernels --gtest_also_run_disabled_tests --gtest_filter='*.DISABLED_*'
+	$(BIN)/pytest -m slow
 
 lint: .venv/.linters build/dev/build.ninja
 	$(BIN)/ruff format --check

@@ -39,9 +39,9 @@ void bind_group(py::module_& module) {
 // Throws on, to the next translator.
 void explain_lack_of_memory(std::exception_ptr thrown) {
   constexpr const char* kAdvice =
-      "Out of memory. The model takes less on each rank with a larger --pp, --dtype bf16 or --moments 8bit, "
-      "and "
-      "the activations with --recompute or a smaller --micro-batch-size or --seq-len.";
+      "Out of memory. The model takes less on each rank with --zero 3, --offload, a larger --pp or --tp, "
+      "--dtype bf16 or --moments 8bit, and the activations with --recompute or a smaller --micro-batch-size "
+      "or --seq-len.";
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const std::bad_alloc&) {
@@ -71,6 +71,8 @@ void bind_trainer(py::module_& module) {
       .def(py::init(make), "settings"_a, "rank"_a, "world_size"_a, "connect"_a)
       .def("describe", &Trainer::describe)
       .def("run", &Trainer::run, "on_step"_a, WithoutGil())
+      .def("request_stop", &Trainer::request_stop)
+      .def("activity", &Trainer::activity)
       .def("export", export_model, "folder"_a, WithoutGil())
       .def("first_gradients", &Trainer::first_gradients, WithoutGil());
 }

@@ -37,6 +37,7 @@ fullbore_torch_layer(engine fullbore_checkpoint fullbore_pipeline fullbore_optim
 set_source_files_properties(kernels/cpu/parallel.cpp PROPERTIES
   COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
 target_link_options(fullbore_kernels INTERFACE ${OpenMP_CXX_FLAGS})
+target_link_options(fullbore_memory INTERFACE ${OpenMP_CXX_FLAGS})
 
 # Highway compiles these once for each instruction set, so they see raw pointers and no torch.
 file(GLOB simd_sources CONFIGURE_DEPENDS kernels/cpu/simd/*.cpp)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -83,6 +84,10 @@ def write_tokens(path, count=20_000):
     return path
 
 
+def whole_norm(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors.values()]).norm()
+
+
 @dataclass
 class ReferenceRun:
     before: dict
@@ -90,6 +95,29 @@ class ReferenceRun:
     first_gradients: dict = field(default_factory=dict)
     losses: list = field(default_factory=list)
     grad_norms: list = field(default_factory=list)
+
+    def assert_gradients_match(self, gradients):
+        assert gradients.keys() == self.first_gradients.keys()
+        for name, gradient in self.first_gradients.items():
+            assert (gradients[name] - gradient).norm() <= 1e-4 * gradient.norm(), name
+
+    def assert_matched_by(self, run):
+        assert run.column("loss") == pytest.approx(self.losses, rel=1e-5)
+        assert run.column("grad_norm") == pytest.approx(self.grad_norms, rel=1e-4)
+        exported = load_model(run.folder).state_dict()
+        errors = {name: exported[name] - after for name, after in self.after.items()}
+        updates = {name: after - self.before[name] for name, after in self.after.items()}
+        assert whole_norm(errors) <= 1e-3 * whole_norm(updates)
+        for name, error in errors.items():
+            if name.endswith("c_attn.bias"):
+                # The keys' bias shifts all scores alike, so its gradient is rounding noise, which Adam magnifies.
+                error.view(3, -1)[1] = 0
+            assert error.norm() <= 1e-3 * updates[name].norm(), name
+
+    def assert_approached_by(self, run, dtype):
+        tolerance = {"bf16": 5e-2, "fp16": 1e-2}[dtype]
+        assert run.column("loss") == pytest.approx(self.losses, rel=tolerance / 10)
+        assert run.column("grad_norm") == pytest.approx(self.grad_norms, rel=tolerance)
 
 
 def train_reference(model, data, steps, seq_len, batch_size, lr, clip, **_):

@@ -2,35 +2,15 @@ import pytest
 import torch
 import transformers
 
-from reference import MODELS, five_steps, load_model, train_reference
+from reference import MODELS, five_steps, train_reference
 from threads import first_gradients, train
-
-
-def whole_norm(tensors):
-    return torch.cat([tensor.flatten() for tensor in tensors.values()]).norm()
 
 
 def assert_follows_reference(out, settings):
     expected = train_reference(**settings)
     assert min(expected.grad_norms) > settings["clip"]
-
-    gradients = first_gradients(**settings)
-    assert gradients.keys() == expected.first_gradients.keys()
-    for name, gradient in expected.first_gradients.items():
-        assert (gradients[name] - gradient).norm() <= 1e-4 * gradient.norm(), name
-
-    run = train(out, **settings)
-    assert run.column("loss") == pytest.approx(expected.losses, rel=1e-5)
-    assert run.column("grad_norm") == pytest.approx(expected.grad_norms, rel=1e-4)
-    exported = load_model(run.folder).state_dict()
-    errors = {name: exported[name] - after for name, after in expected.after.items()}
-    updates = {name: after - expected.before[name] for name, after in expected.after.items()}
-    assert whole_norm(errors) <= 1e-3 * whole_norm(updates)
-    for name, error in errors.items():
-        if name.endswith("c_attn.bias"):
-            # The keys' bias shifts all scores alike, so its gradient is rounding noise, which Adam magnifies.
-            error.view(3, -1)[1] = 0
-        assert error.norm() <= 1e-3 * updates[name].norm(), name
+    expected.assert_gradients_match(first_gradients(**settings))
+    expected.assert_matched_by(train(out, **settings))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -56,14 +36,13 @@ def test_layouts_and_paths(name, changes, tmp_path, device):
     assert_follows_reference(tmp_path / "run", five_steps(tmp_path, name, device) | changes)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 5e-2), ("fp16", 1e-2)])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", ["qwen3", "gpt2"])
-def test_sixteen_bits_stay_near_fp32(name, dtype, tolerance, tmp_path, device):
+def test_sixteen_bits_stay_near_fp32(name, dtype, tmp_path, device):
     settings = five_steps(tmp_path, name, device) | {"dtype": dtype}
     expected = train_reference(**settings)
     run = train(tmp_path / "run", **settings)
-    assert run.column("loss") == pytest.approx(expected.losses, rel=tolerance / 10)
-    assert run.column("grad_norm") == pytest.approx(expected.grad_norms, rel=tolerance)
+    expected.assert_approached_by(run, dtype)
     stored = {"bf16": torch.bfloat16, "fp16": torch.float16}[dtype]
     assert {weight.dtype for weight in run.weights.values()} == {stored}
     assert transformers.AutoConfig.from_pretrained(run.folder).dtype == stored

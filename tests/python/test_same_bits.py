@@ -1,47 +1,11 @@
 """How the work is laid out changes no bit of the result."""
 
-import functools
-import json
-import random
-
 import pytest
 
 import torch_schedules
 from reference import five_steps
+from runs import OFFLOADS, ORDERED_KINDS, STRESS
 from threads import Run, train
-
-ORDERED_KINDS = [
-    "gpipe",
-    "1f1b",
-    "interleaved",
-    "zb-h1",
-    "zb-h2",
-    "zb-auto",
-    "zb-v",
-    "v-half",
-    "v-min",
-    "dualpipe-v",
-]
-STRESS = {"poison": True, "max_delay_us": 300}
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory, device):
-    """Trains a model with some settings changed, with dropout and clipping on. Each run is done once."""
-
-    @functools.cache
-    def settings_of(name):
-        return five_steps(tmp_path_factory.mktemp("model"), name, device) | {"dropout": 0.1, "shuffle": True}
-
-    @functools.cache
-    def cached(name, changes):
-        return train(tmp_path_factory.mktemp("run"), **settings_of(name) | json.loads(changes))
-
-    def run(name, **changes):
-        return cached(name, json.dumps(changes, sort_keys=True))
-
-    run.settings_of = settings_of
-    return run
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zb-v"])
@@ -80,17 +44,32 @@ def test_schedules_dumped_from_pytorch(runs, schedule, tmp_path):
     assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=1e-5)
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
-def test_real_processes(runs, transport, command, tmp_path):
-    layout = {"pp": 2, "dp": 2, "schedule": "1f1b"}
+@pytest.mark.parametrize(
+    ("transport", "layout", "alike"),
+    [
+        ("shm", {"pp": 2, "dp": 2, "schedule": "1f1b"}, {"dp": 2}),
+        ("gloo", {"pp": 2, "dp": 2, "schedule": "1f1b"}, {"dp": 2}),
+        (
+            "gloo",
+            {"dp": 3, "zero": 3, "offload": ",".join(OFFLOADS), "reproducible": True},
+            {"reproducible": True},
+        ),
+        ("gloo", {"tp": 2, "sp": True}, {"tp": 2, "sp": True}),
+    ],
+    ids=str,
+)
+def test_real_processes(runs, transport, layout, alike, command, tmp_path):
     settings = (
         runs.settings_of("gpt2") | layout | {"threads": 1, "transport": transport, "out": tmp_path / "run"}
     )
     settings["data"] = settings["data"][0]
     del settings["shuffle"]
-    outcome = command("train", *(f"--{key.replace('_', '-')}={value}" for key, value in settings.items()))
+    flags = {f"--{key.replace('_', '-')}": value for key, value in settings.items()}
+    outcome = command(
+        "train", *(flag if value is True else f"{flag}={value}" for flag, value in flags.items())
+    )
     assert outcome.code == 0, outcome.stderr
-    Run.read(tmp_path / "run").assert_same_bits(runs("gpt2", dp=2))
+    Run.read(tmp_path / "run").assert_same_bits(runs("gpt2", **alike))
 
 
 def test_post_validation_with_dropout_and_a_shared_master(runs):
@@ -122,33 +101,38 @@ def test_the_seed_decides_order_and_dropout(runs):
         assert runs("gpt2", seed=1, **changes).column("loss") != runs("gpt2", **changes).column("loss")
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_random_combinations(runs, seed):
-    """Every feature, drawn at random, against the plainest layout that has the same arithmetic."""
-    draw = random.Random(seed)
-    dtype = draw.choice(["fp32", "bf16", "fp16"])
-    dp, micro_batch_size = draw.choice([1, 1, 2, 3]), draw.choice([1, 2])
-    arithmetic = {
+@pytest.mark.parametrize("layout", [{"pp": 1}, {"pp": 2, "dp": 2, "zero": 3, "schedule": "zb-v"}], ids=str)
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("offload", [*([part] for part in OFFLOADS), OFFLOADS], ids=str)
+def test_offload_and_recomputation(runs, offload, recompute, layout):
+    same = {"dtype": "bf16", "schedule": "zb-h1"} | layout
+    runs("gpt2", offload=offload, recompute=recompute, stress=STRESS, **same).assert_same_bits(
+        runs("gpt2", **same)
+    )
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"dp": 2},
+        {"dp": 3, "zero": 1, "pp": 2, "schedule": "1f1b"},
+        {"dp": 3, "zero": 3, "pp": 2, "schedule": "zb-v", "recompute": True},
+        {"dp": 4, "zero": 2, "offload": OFFLOADS},
+        {"dp": 4, "zero": 3, "shard_group": 2, "pp": 3, "schedule": "zb-h2"},
+        {"dp": 6, "zero": 3, "shard_group": 3},
+        {"pp": 3, "schedule": "dualpipe-v", "offload": OFFLOADS},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("name", "dtype"), [("gpt2", "fp32"), ("llama", "bf16"), ("qwen3", "fp16")])
+def test_reproducible_on_any_layout(runs, name, dtype, layout):
+    # In bf16 the head works in chunks, and adds to its gradient within its backward.
+    same = {
+        "reproducible": True,
+        "batch_size": 12,
         "dtype": dtype,
-        "moments": draw.choice(["fp32", "bf16", "8bit"]),
-        "dp": dp,
-        "micro_batch_size": micro_batch_size,
-        "batch_size": dp * micro_batch_size * draw.randint(1, 6),
-        "clip": draw.choice([0, 0.5, 4]),
-        "logits_limit": draw.choice([0, 1 << 20]),
-        "steps": 7,
+        "logits_limit": 0 if dtype == "bf16" else 1 << 20,
     }
-    layout = {
-        "pp": draw.randint(1, 4),
-        "schedule": draw.choice(ORDERED_KINDS),
-        "recompute": draw.random() < 0.5,
-        "post_validation": draw.choice(["auto", "on", "off"]),
-        "trace": draw.random() < 0.3,
-        "threads": draw.choice([1, 1, 2]),
-        "strict": draw.random() < 0.5,
-        "stress": STRESS,
-    }
-    if dtype == "bf16":
-        layout["master"] = draw.choice(["shared", "separate"])
-    name = draw.choice(["gpt2", "qwen3", "mistral"])
-    runs(name, **arithmetic, **layout).assert_same_bits(runs(name, **arithmetic))
+    alone = runs(name, **same)
+    assert min(alone.column("grad_norm")) > runs.settings_of(name)["clip"]
+    runs(name, stress=STRESS, **same, **layout).assert_same_bits(alone)

@@ -15,7 +15,7 @@ from fullbore.errors import RunError
 
 def on_ranks(settings, body, strict=False):
     """Calls `body` with each rank's trainer, and returns the results in rank order."""
-    size = settings.get("pp", 1) * settings.get("dp", 1)
+    size = settings.get("pp", 1) * settings.get("dp", 1) * settings.get("tp", 1)
     text = json.dumps({"threads": 1} | settings, default=str)
     store = dist.HashStore()
 

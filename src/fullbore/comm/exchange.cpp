@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstring>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "fullbore/base/arithmetic.h"
@@ -17,29 +18,34 @@ constexpr size_t kRingBytes = 4 << 20;
 // A ring is filled and drained this much at a time, so that both ends copy at once.
 constexpr size_t kStrideBytes = 512 << 10;
 constexpr size_t kSlotBytes = 1 << 20;
+constexpr size_t kLineBytes = 64;
 constexpr size_t kTileBytes = 1024;
 // Below this, a second meeting costs more than it saves to share out the additions.
 constexpr size_t kMinBytesToSumInParts = 64 << 10;
 
-enum class Operation : uint8_t { kTransfer, kSum, kGather, kBarrier };
+enum class Operation : uint8_t { kTransfer, kSum, kGather, kScatter, kBarrier };
 
-// Whole tiles are added, even past the end of the data, because a loop of fixed length is vectorized at -O2.
+// One of the terms may be the sums themselves.
 template <class Element, class Sum = Element>
 void add_up(std::span<const std::byte* const> terms, std::span<std::byte> sums) {
   constexpr size_t kTile = kTileBytes / sizeof(Element);
-  for (size_t offset = 0; offset < sums.size(); offset += kTileBytes) {
+  const auto add_tile = [&](size_t offset, auto count) {
     const auto tile_of = [&](const std::byte* term) {
       return reinterpret_cast<const Element*>(term + offset);
     };
     std::array<Sum, kTile> tile;
-    std::copy_n(tile_of(terms[0]), kTile, tile.begin());
+    std::copy_n(tile_of(terms[0]), size_t{count}, tile.begin());
     for (const std::byte* term : terms.subspan(1)) {
       const Element* next = tile_of(term);
-      for (size_t i = 0; i < kTile; ++i) tile[i] += static_cast<Sum>(next[i]);
+      for (size_t i = 0; i < count; ++i) tile[i] += static_cast<Sum>(next[i]);
     }
-    std::copy_n(tile.begin(), std::min(kTileBytes, sums.size() - offset) / sizeof(Element),
-                reinterpret_cast<Element*>(sums.data() + offset));
-  }
+    std::copy_n(tile.begin(), size_t{count}, reinterpret_cast<Element*>(sums.data() + offset));
+  };
+  // Only a loop of fixed length is vectorized at -O2.
+  const size_t rest = sums.size() % kTileBytes;
+  for (size_t offset = 0; offset < sums.size() - rest; offset += kTileBytes)
+    add_tile(offset, std::integral_constant<size_t, kTile>());
+  add_tile(sums.size() - rest, rest / sizeof(Element));
 }
 
 using Adder = void (*)(std::span<const std::byte* const>, std::span<std::byte>);
@@ -82,7 +88,7 @@ struct Exchange::Call {
 
   std::string describe() const {
     if (operation == Operation::kBarrier) return "a barrier";
-    constexpr std::array kNames{"a transfer", "a sum", "a gather"};
+    constexpr std::array kNames{"a transfer", "a sum", "a gather", "a scattered sum"};
     return cat(kNames[static_cast<size_t>(operation)], " of ", bytes / c10::elementSize(type), " ", type);
   }
 
@@ -126,8 +132,7 @@ void Exchange::send(Data data, int to) {
   Ring& out = ring(segment_.member(), to);
   ++out.sends;
   if (strict_) segment_.wait([&](int member) { return member == to && out.receives < out.sends; });
-  const Call call{Operation::kTransfer, data.type, data.bytes.size()};
-  push(std::as_bytes(std::span(&call, 1)), to);
+  announce(data, to);
   push(data.bytes, to);
 }
 
@@ -135,10 +140,19 @@ void Exchange::receive(Data data, int from) {
   segment_.check_usable();
   ++ring(from, segment_.member()).receives;
   segment_.wake(from);
+  expect(data, from);
+  pull(data.bytes, from);
+}
+
+void Exchange::announce(Data data, int to) {
+  const Call call{Operation::kTransfer, data.type, data.bytes.size()};
+  push(std::as_bytes(std::span(&call, 1)), to);
+}
+
+void Exchange::expect(Data data, int from) {
   Call sent{};
   pull(std::as_writable_bytes(std::span(&sent, 1)), from);
   Call{Operation::kTransfer, data.type, data.bytes.size()}.require_match(sent, from, segment_);
-  pull(data.bytes, from);
 }
 
 void Exchange::push(std::span<const std::byte> bytes, int to) {
@@ -200,7 +214,53 @@ void Exchange::all_gather(Data own, std::span<const Data> all) {
     std::ranges::copy(piece, slot_to_fill());
     meet(call);
     for (int member = 0; member < segment_.members(); ++member) {
-      std::copy_n(filled_slot(member), piece.size(), &all[member].bytes[offset]);
+      std::byte* place = &all[member].bytes[offset];
+      if (place != piece.data()) std::copy_n(filled_slot(member), piece.size(), place);
+    }
+  }
+}
+
+// A slot has a lane for each member, which holds a piece of that member's part.
+void Exchange::reduce_scatter(Data all) {
+  segment_.check_usable();
+  const Call call{Operation::kScatter, all.type, all.bytes.size()};
+  const int members = segment_.members();
+  const int me = segment_.member();
+  const size_t part_bytes = all.bytes.size() / members;
+  const size_t lane_bytes = kSlotBytes / members / kLineBytes * kLineBytes;
+  std::vector<const std::byte*> terms(members);
+  for (size_t offset = 0; offset < part_bytes; offset += lane_bytes) {
+    const auto piece_of = [&](int member) {
+      return clip(all.bytes.subspan(member * part_bytes, part_bytes), offset, lane_bytes);
+    };
+    for (int member = 0; member < members; ++member) {
+      if (member != me) std::ranges::copy(piece_of(member), slot_to_fill() + member * lane_bytes);
+    }
+    meet(call);
+    for (int member = 0; member < members; ++member) terms[member] = filled_slot(member) + me * lane_bytes;
+    terms[me] = piece_of(me).data();
+    adder_for(all.type)(terms, piece_of(me));
+  }
+}
+
+// In turn k, each member sends to the one k places on and receives from the one k places back. It does both a
+// stride at a time, or all could wait for room in a ring that nobody drains.
+void Exchange::all_to_all(std::span<const Data> sent, std::span<const Data> received) {
+  segment_.check_usable();
+  const int members = segment_.members();
+  const int me = segment_.member();
+  FULLBORE_ASSERT(sent[me].bytes.size() == received[me].bytes.size(),
+                  "A rank must receive what it sends itself");
+  std::ranges::copy(sent[me].bytes, received[me].bytes.begin());
+  for (int turn = 1; turn < members; ++turn) {
+    const int to = (me + turn) % members;
+    const int from = (me + members - turn) % members;
+    announce(sent[to], to);
+    expect(received[from], from);
+    const size_t longer = std::max(sent[to].bytes.size(), received[from].bytes.size());
+    for (size_t offset = 0; offset < longer; offset += kStrideBytes) {
+      push(clip(sent[to].bytes, offset, kStrideBytes), to);
+      pull(clip(received[from].bytes, offset, kStrideBytes), from);
     }
   }
 }

@@ -35,6 +35,10 @@ class Exchange {
   void all_reduce(Data data);
   // `all` has a place for each member's data.
   void all_gather(Data own, std::span<const Data> all);
+  // `all` has a part for each member, and this member's part becomes the sum of all members' such parts.
+  void reduce_scatter(Data all);
+  // Each has a part for each member, of any length.
+  void all_to_all(std::span<const Data> sent, std::span<const Data> received);
   void barrier();
 
  private:
@@ -43,6 +47,8 @@ class Exchange {
   struct Desk;
 
   Ring& ring(int from, int to) const;
+  void announce(Data data, int to);
+  void expect(Data data, int from);
   void push(std::span<const std::byte> bytes, int to);
   void pull(std::span<std::byte> bytes, int from);
 

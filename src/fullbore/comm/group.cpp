@@ -1,6 +1,8 @@
 #include "fullbore/comm/group.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/util/accumulate.h>
 
 #include <condition_variable>
 #include <mutex>
@@ -8,6 +10,7 @@
 
 #include "fullbore/base/error.h"
 #include "fullbore/comm/backend.h"
+#include "fullbore/comm/ordered_sum.h"
 #include "fullbore/comm/peer_error.h"
 
 namespace fullbore {
@@ -142,6 +145,12 @@ int Group::rank() const { return connection_ ? connection_->backend().getRank() 
 
 int Group::size() const { return connection_ ? connection_->backend().getSize() : 1; }
 
+at::Tensor Group::own_part(const at::Tensor& whole) const {
+  FULLBORE_ASSERT(whole.size(0) % size() == 0, size(), " ranks cannot share sizes ", whole.sizes());
+  const int64_t rows = whole.size(0) / size();
+  return whole.narrow(0, rank() * rows, rows);
+}
+
 void Group::all_reduce(const at::Tensor& tensor) const {
   if (size() == 1 || tensor.numel() == 0) return;
   const at::Tensor terms = flat(tensor);
@@ -154,14 +163,69 @@ at::Tensor Group::all_gather(const at::Tensor& tensor) const {
   at::DimVector sizes{size()};
   sizes.append(tensor.sizes().begin(), tensor.sizes().end());
   at::Tensor stacked = at::empty(sizes, tensor.options());
-  if (size() == 1 || tensor.numel() == 0) return stacked.copy_(tensor.detach());
-  const at::Tensor all = cargo(stacked);
-  at::Tensor own = cargo(tensor).to(connection_->reachable());
+  all_gather(tensor, stacked);
+  return stacked;
+}
+
+void Group::all_gather(const at::Tensor& own, const at::Tensor& whole) const {
+  if (size() == 1 || own.numel() == 0) {
+    if (own.const_data_ptr() != whole.const_data_ptr()) flat(whole).copy_(flat(own));
+    return;
+  }
+  const at::Tensor all = cargo(whole);
+  at::Tensor given = cargo(own).to(connection_->reachable());
   at::Tensor landed = landing(all, connection_->reachable());
   connection_->call("A gather", std::nullopt,
-                    [&] { return connection_->backend()._allgather_base(landed, own); });
+                    [&] { return connection_->backend()._allgather_base(landed, given); });
   copy_back(all, landed);
-  return stacked;
+}
+
+at::Tensor Group::reduce_scatter(const at::Tensor& whole) const {
+  at::Tensor own = own_part(whole.detach());
+  if (size() == 1 || whole.numel() == 0) return own;
+  if (connection_->backend().getBackendName() == "gloo") {
+    // Its own is an all-reduce, which moves twice as much.
+    std::vector<int> ranks(size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    sum_in_order(*this, flat(whole), ranks, flat(own), /*adds=*/false);
+    return own;
+  }
+  at::Tensor terms = flat(whole).to(connection_->reachable());
+  at::Tensor sums = own_part(terms);
+  connection_->call("A scattered sum", std::nullopt,
+                    [&] { return connection_->backend()._reduce_scatter_base(sums, terms); });
+  if (sums.device() != own.device()) flat(own).copy_(sums);
+  return own;
+}
+
+void Group::all_to_all(const at::Tensor& sent, const std::vector<int64_t>& sent_rows,
+                       const at::Tensor& received, const std::vector<int64_t>& received_rows) const {
+  if (size() == 1) return all_gather(sent, received);
+  // In bytes, which every back end knows.
+  const auto in_bytes = [](const at::Tensor& tensor, std::vector<int64_t> rows) {
+    for (int64_t& count : rows)
+      count *= c10::multiply_integers(tensor.sizes().slice(1)) * tensor.element_size();
+    return rows;
+  };
+  std::vector<int64_t> given_bytes = in_bytes(sent, sent_rows);
+  std::vector<int64_t> landed_bytes = in_bytes(received, received_rows);
+  const at::Tensor target = flat(received).view(at::kByte);
+  at::Tensor given = flat(sent).view(at::kByte).to(connection_->reachable());
+  at::Tensor landed = landing(target, connection_->reachable());
+  connection_->call("An all-to-all", std::nullopt, [&] {
+    return connection_->backend().alltoall_base(landed, given, landed_bytes, given_bytes);
+  });
+  copy_back(target, landed);
+}
+
+std::vector<int64_t> Group::exchange_counts(std::vector<int64_t> counts) const {
+  std::vector<int64_t> theirs(counts.size());
+  const auto by_rank = [&](std::vector<int64_t>& values) {
+    return at::from_blob(values.data(), {size(), std::ssize(values) / size()}, at::kLong);
+  };
+  const std::vector<int64_t> one_each(size(), 1);
+  all_to_all(by_rank(counts), one_each, by_rank(theirs), one_each);
+  return theirs;
 }
 
 void Group::barrier() const {

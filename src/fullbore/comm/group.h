@@ -23,10 +23,22 @@ class Group {
   int rank() const;
   int size() const;
 
+  // Of the equal parts into which the ranks divide a tensor's first dimension.
+  at::Tensor own_part(const at::Tensor& whole) const;
+
   // Sums in place.
   void all_reduce(const at::Tensor& tensor) const;
   // Every rank's tensor, stacked in rank order.
   at::Tensor all_gather(const at::Tensor& tensor) const;
+  // The same into `whole`, of which `own` may be this rank's part.
+  void all_gather(const at::Tensor& own, const at::Tensor& whole) const;
+  // Sums `whole`, but leaves each rank only its own part of the sum, which it returns. The rest is spoilt.
+  at::Tensor reduce_scatter(const at::Tensor& whole) const;
+  // Each rank gets so many of the rows of `sent`, in rank order, and gives so many of `received`.
+  void all_to_all(const at::Tensor& sent, const std::vector<int64_t>& sent_rows, const at::Tensor& received,
+                  const std::vector<int64_t>& received_rows) const;
+  // An all-to-all of equally many numbers for each rank, such as the rows that the next one will send it.
+  std::vector<int64_t> exchange_counts(std::vector<int64_t> counts) const;
   void barrier() const;
 
   // A send may block until its receive is posted.

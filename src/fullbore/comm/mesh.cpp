@@ -1,40 +1,45 @@
 #include "fullbore/comm/mesh.h"
 
-#include <numeric>
+#include <algorithm>
 
 #include "fullbore/base/error.h"
 
 namespace fullbore {
-namespace {
 
-std::vector<int> consecutive(int first, int count) {
-  std::vector<int> ranks(count);
-  std::iota(ranks.begin(), ranks.end(), first);
-  return ranks;
+std::vector<int> progression(int first, int count, int step) {
+  std::vector<int> numbers(count);
+  for (int i = 0; i < count; ++i) numbers[i] = first + i * step;
+  return numbers;
 }
 
-}  // namespace
-
-Mesh::Mesh(World world, int pp, int dp) : world_(std::move(world)), dp_(dp) {
-  FULLBORE_REQUIRE(pp > 0 && dp > 0 && int64_t{pp} * dp == world_.size, "--pp ", pp, " and --dp ", dp,
-                   " need ", int64_t{pp} * dp, " ranks, but the job has ", world_.size, ".");
+Mesh::Mesh(World world, const Layout& layout) : Position{layout, world.rank}, world_(std::move(world)) {
+  FULLBORE_REQUIRE(std::min({layout.pp, layout.dp, layout.tp}) > 0 && layout.ranks() == world_.size, "--pp ",
+                   layout.pp, ", --dp ", layout.dp, " and --tp ", layout.tp, " need ", layout.ranks(),
+                   " ranks, but the job has ", world_.size, ".");
+  FULLBORE_ASSERT(layout.ep > 0 && layout.dp % layout.ep == 0, "ep ", layout.ep, " must divide dp ",
+                  layout.dp);
 }
 
-Group Mesh::connect_all(const std::string& name) { return connect(name, consecutive(0, size())); }
-
-Group Mesh::connect_replicas(const std::string& name) {
-  return connect(name, consecutive(rank_at(pipeline_rank(), 0), dp_));
+Group Mesh::connect_all(const std::string& name) {
+  return connect_along(name, progression(0, size()), rank, 1);
 }
 
 Group Mesh::connect_pipeline(const std::string& name, const std::vector<int>& pipeline_ranks) {
-  std::vector<int> ranks = pipeline_ranks;
-  for (int& rank : ranks) rank = rank_at(rank, replica());
-  return connect(name, ranks);
+  return connect_along(name, pipeline_ranks, pipeline_rank(), layout.dp * layout.tp);
 }
 
-Group Mesh::connect(const std::string& name, const std::vector<int>& ranks) {
-  if (ranks.size() == 1) return {};
-  return groups_.emplace_back(world_.connect(cat(name, ":", ranks.front(), "-", ranks.back()), ranks));
+Group Mesh::connect_replicas(const std::string& name, const std::vector<int>& replicas) {
+  return connect_along(name, replicas, replica(), layout.tp);
+}
+
+Group Mesh::connect_tensor(const std::string& name, const std::vector<int>& tensor_ranks) {
+  return connect_along(name, tensor_ranks, tensor_rank(), 1);
+}
+
+Group Mesh::connect_along(const std::string& name, std::vector<int> places, int own_place, int stride) {
+  if (places.size() == 1) return {};
+  for (int& place : places) place = rank + (place - own_place) * stride;
+  return groups_.emplace_back(world_.connect(cat(name, ":", places.front(), "-", places.back()), places));
 }
 
 void Mesh::abort() const {

@@ -4,36 +4,35 @@
 #include <vector>
 
 #include "fullbore/comm/group.h"
+#include "fullbore/comm/layout.h"
 
 namespace fullbore {
 
-// The ranks of a job as a grid: `dp` *replicas* of a pipeline of `pp` *pipeline ranks*. The replicas of one
-// pipeline rank are neighbours, since they exchange the most.
+// `count` numbers from `first` on.
+std::vector<int> progression(int first, int count, int step = 1);
+
+// A rank's position, and the groups along each axis of the layout.
 //
 // Each call makes a new group, which belongs to one user and so to one thread.
-class Mesh {
+class Mesh : public Position {
  public:
-  Mesh(World world, int pp, int dp);
+  Mesh(World world, const Layout& layout);
 
-  int rank() const { return world_.rank; }
   int size() const { return world_.size; }
-  int pipeline_rank() const { return world_.rank / dp_; }
-  int replica() const { return world_.rank % dp_; }
-  int rank_at(int pipeline_rank, int replica) const { return pipeline_rank * dp_ + replica; }
 
   Group connect_all(const std::string& name);
-  Group connect_replicas(const std::string& name);
-  // Some pipeline ranks of this replica, this one among them.
+  // The ranks that differ from this one along one axis alone. This one is among them.
   Group connect_pipeline(const std::string& name, const std::vector<int>& pipeline_ranks);
+  Group connect_replicas(const std::string& name, const std::vector<int>& replicas);
+  Group connect_tensor(const std::string& name, const std::vector<int>& tensor_ranks);
 
   // Aborts every group made so far.
   void abort() const;
 
  private:
-  Group connect(const std::string& name, const std::vector<int>& ranks);
+  Group connect_along(const std::string& name, std::vector<int> places, int own_place, int stride);
 
   World world_;
-  int dp_;
   std::vector<Group> groups_;
 };
 

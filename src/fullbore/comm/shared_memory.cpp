@@ -29,6 +29,13 @@ Exchange::Data data_of(const at::Tensor& tensor) {
   return {{static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()}, tensor.scalar_type()};
 }
 
+std::vector<Exchange::Data> parts_of(const at::Tensor& tensor, const std::vector<int64_t>& rows) {
+  std::vector<Exchange::Data> parts;
+  parts.reserve(rows.size());
+  for (const at::Tensor& part : tensor.split_with_sizes(rows)) parts.push_back(data_of(part));
+  return parts;
+}
+
 template <class Item>
 Item& only(std::vector<Item>& items) {
   FULLBORE_ASSERT(items.size() == 1, "Shared memory takes one tensor a call, not ", items.size());
@@ -71,6 +78,23 @@ class SharedMemoryBackend final : public c10d::Backend {
   Work _allgather_base(at::Tensor& output, at::Tensor& input,
                        const c10d::AllgatherOptions& /*options*/) override {
     return gather_into(output.view({getSize(), input.numel()}).unbind(), input);
+  }
+
+  Work _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                            const c10d::ReduceScatterOptions& options) override {
+    FULLBORE_ASSERT(options.reduceOp.op_ == c10d::ReduceOp::SUM, "Shared memory reduces only by summing");
+    FULLBORE_ASSERT(output.data_ptr() == input.view({getSize(), output.numel()})[getRank()].data_ptr(),
+                    "Shared memory scatters a sum only in place");
+    exchange_.reduce_scatter(data_of(input));
+    return finished();
+  }
+
+  Work alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_rows,
+                     std::vector<int64_t>& input_rows, const c10d::AllToAllOptions& /*options*/) override {
+    FULLBORE_ASSERT(std::ssize(output_rows) == getSize() && std::ssize(input_rows) == getSize(),
+                    "An all-to-all needs a count for each rank");
+    exchange_.all_to_all(parts_of(input, input_rows), parts_of(output, output_rows));
+    return finished();
   }
 
   Work barrier(const c10d::BarrierOptions& /*options*/) override {

@@ -1,7 +1,5 @@
 #include "fullbore/engine/engine.h"
 
-#include <ATen/ops/empty.h>
-
 #include <cmath>
 #include <utility>
 
@@ -13,11 +11,19 @@ namespace {
 
 std::vector<BlockParameters> place_parameters(const nn::Model& model, const std::vector<int>& rank_of_block) {
   std::vector<BlockParameters> blocks;
-  for (size_t block = 0; block < model.size(); ++block) {
-    BlockParameters& placed = blocks.emplace_back(BlockParameters{.pipeline_rank = rank_of_block[block]});
-    for (const auto& parameter : model[block]->parameters()) placed.parameters.push_back(parameter.get());
-  }
+  blocks.reserve(model.size());
+  for (size_t block = 0; block < model.size(); ++block)
+    blocks.push_back({model[block]->uses(), rank_of_block[block]});
   return blocks;
+}
+
+Demands demands_of(const EngineOptions& options) {
+  Demands demands{.reduces_each_microbatch = options.sharding.each_microbatch,
+                  .keeps_gradient_order = options.sharding.in_order};
+  if (options.offload.gradients) demands.swapped.push_back(schedule::Cargo::Gradient);
+  if (options.offload.activations) demands.swapped.push_back(schedule::Cargo::Activations);
+  if (options.offload.deferred || options.layout.sp) demands.swapped.push_back(schedule::Cargo::Operands);
+  return demands;
 }
 
 }  // namespace
@@ -26,20 +32,25 @@ Engine::Engine(nn::Model model, const nn::Microbatch& typical, const EngineOptio
                const ParameterValues& weights)
     : model_(std::move(model)),
       random_(options.seed),
-      runtime_(options.device, options.dtype, options.stress),
-      scheduler_(model_, typical, options.schedule, options.pp, options.microbatches),
-      mesh_(std::move(world), options.pp, options.dp),
+      runtime_(options.device, options.dtype, options.stress, options.offload),
+      scheduler_(model_, typical, options.schedule, options.layout.pp, options.microbatches,
+                 demands_of(options)),
+      mesh_(std::move(world), options.layout),
       everyone_(mesh_.connect_all("everyone")),
-      parameters_(place_parameters(model_, scheduler_.rank_of_block()), runtime_, mesh_),
-      optimizer_(parameters_.units(), options.adamw, runtime_),
+      parameters_(place_parameters(model_, scheduler_.rank_of_block()), options.sharding, runtime_, mesh_),
+      optimizer_(parameters_, options.adamw, runtime_),
+      state_(parameters_, optimizer_, everyone_, options.dtype),
       judge_(options.clip, options.dtype == at::kHalf ? LossScale(options.loss_scale) : LossScale()),
       tally_(runtime_, mesh_),
-      executor_(model_, scheduler_.waiting().rest, runtime_, mesh_, parameters_) {
+      executor_(model_, typical, scheduler_.waiting().rest, runtime_, mesh_, parameters_) {
   executor_.loss().bins = tally_.loss_bins();
   if (scheduler_.wants_costs()) profile_.emplace(std::ssize(model_));
   if (options.trace) trace_.emplace(everyone_);
   if (scheduler_.ahead()) optimizer_.prepare_previews();
-  load(weights);
+  const ParameterValues random_weights = [this](const Parameter& parameter) {
+    return initial_values(parameter.spec(), random_.with("weights"));
+  };
+  if (options.initializes) state_.load(weights ? weights : random_weights);
 }
 
 Engine::~Engine() {
@@ -47,26 +58,17 @@ Engine::~Engine() {
   if (step_start_) mesh_.abort();
 }
 
-void Engine::load(const ParameterValues& weights) {
-  for (const Unit* unit : parameters_.units()) {
-    for (const Slot& slot : unit->slots()) {
-      const Parameter& parameter = *slot.parameter;
-      const at::Tensor values =
-          weights ? weights(parameter) : initial_values(parameter.spec(), random_.with("weights"));
-      if (parameter.trainable()) {
-        optimizer_.set_master(parameter, values);
-      } else {
-        parameter.weight().copy_(values);
-      }
-    }
-  }
-}
-
 template <class Work>
 void Engine::timed(std::string_view phase, int64_t step, const Work& work) {
   const double start = now();
-  work();
-  synchronize(runtime_.device);
+  *phase_.lock() = {step, phase};
+  try {
+    work();
+    synchronize(runtime_.device);
+  } catch (const RunError& error) {
+    throw RunError(cat("In ", activity(), ": ", error.what()));
+  }
+  phase_.lock()->second = {};
   phase_seconds_[phase] += now() - start;
   if (trace_) trace_->add(phase, step, start, now());
 }
@@ -89,16 +91,13 @@ void Engine::compute_gradients(const Batch& batch) {
       static_cast<float>(judge_.loss_scale() / static_cast<double>(std::max<int64_t>(batch.tokens, 1)));
   run(phases.rest, batch);
   executor_.finish_step();
-  timed("reduce", batch.step, [&] {
-    const Stopwatch waiting(seconds_waited_for_sums_);
-    parameters_.finish_gradients();
-  });
+  timed("reduce", batch.step, [&] { parameters_.finish_gradients(); });
 }
 
 StepResult Engine::apply_gradients(const Batch& batch, const Batch* next) {
   FULLBORE_ASSERT(step_start_, "There are no gradients to apply");
   timed("norm", batch.step, [&] { parameters_.measure_gradients(tally_.gradient()); });
-  tally_.start(take_idle_seconds());
+  tally_.start(take_idle_seconds(), stop_requested_);
 
   const Verdict expected = judge_.expected();
   const bool runs_ahead = next != nullptr && should_run_ahead();
@@ -109,7 +108,7 @@ StepResult Engine::apply_gradients(const Batch& batch, const Batch* next) {
 
   StepResult result = await_totals(batch);
   const Verdict verdict = judge(result);
-  if (runs_ahead && verdict == expected) {
+  if (runs_ahead && verdict == expected && !result.stop) {
     opened_step_ = next->step;
     result.speculation = Speculation::Accepted;
   } else if (runs_ahead) {
@@ -121,6 +120,7 @@ StepResult Engine::apply_gradients(const Batch& batch, const Batch* next) {
   if (profile_ && profile_->end_step()) plan_with_measured_costs(result);
   runtime_.pool.trim();
   result.phase_seconds = std::exchange(phase_seconds_, {});
+  result.lane_seconds = take_lane_seconds();
   result.seconds = now() - std::exchange(step_start_, std::nullopt).value();
   return result;
 }
@@ -144,7 +144,7 @@ bool Engine::should_run_ahead() const { return scheduler_.ahead() && !profile_ &
 StepResult Engine::await_totals(const Batch& batch) {
   StepTotals totals;
   timed("norm", batch.step, [&] {
-    const Stopwatch waiting(seconds_waited_for_sums_);
+    const Stopwatch waiting(seconds_waited_for_totals_);
     totals = tally_.finish();
   });
   return {.step = batch.step,
@@ -154,6 +154,7 @@ StepResult Engine::await_totals(const Batch& batch) {
           .grad_norm = std::sqrt(totals.gradient_squares) / judge_.loss_scale(),
           .grad_zeros = totals.gradient_zeros,
           .loss_scale = judge_.loss_scale(),
+          .stop = totals.stop,
           .idle_seconds = std::move(totals.idle_seconds),
           .peak_memory_bytes = std::move(totals.peak_memory_bytes)};
 }
@@ -174,8 +175,17 @@ Verdict Engine::judge(StepResult& result) {
 }
 
 double Engine::take_idle_seconds() {
-  const double so_far = executor_.seconds_waited() + seconds_waited_for_sums_;
+  const double so_far =
+      executor_.seconds_waited() + parameters_.seconds_waited() + seconds_waited_for_totals_;
   return so_far - std::exchange(idle_seconds_reported_, so_far);
+}
+
+std::map<std::string_view, Lane::Seconds> Engine::take_lane_seconds() {
+  std::map<std::string_view, Lane::Seconds> seconds;
+  nn::Peers& peers = executor_.peers();
+  if (peers.operands.size() > 1) seconds["operands"] = peers.operands.take_seconds();
+  if (peers.experts.size() > 1) seconds["experts"] = peers.experts.take_seconds();
+  return seconds;
 }
 
 void Engine::plan_with_measured_costs(StepResult& result) {
@@ -191,22 +201,34 @@ void Engine::plan_with_measured_costs(StepResult& result) {
   }
 }
 
-at::Tensor Engine::gather(const Parameter& parameter, Part part) {
-  const bool as_weight = part == Part::Weight || (part == Part::Master && !parameter.trainable());
-  const int source = mesh_.rank_at(parameters_.home_of(parameter), /*replica=*/0);
-  const auto own = [&] {
-    if (as_weight) return parameter.weight();
-    return part == Part::Master ? optimizer_.master(parameter) : parameter.gradient();
-  };
-
-  if (mesh_.rank() != 0) {
-    if (mesh_.rank() == source) everyone_.send(own(), 0);
-    return {};
+Json Engine::progress() const {
+  const auto [loss_scale, skipped_steps, hopeless_steps] = judge_.state();
+  Json progress{{"updates", optimizer_.updates()},
+                {"skipped_steps", skipped_steps},
+                {"hopeless_steps", hopeless_steps}};
+  if (loss_scale) {
+    progress["loss_scale"] = {{"value", loss_scale->value},
+                              {"overflows", loss_scale->overflows},
+                              {"clean_steps", loss_scale->clean_steps}};
   }
-  at::Tensor whole = at::empty(parameter.spec().shape, as_weight ? runtime_.dtype : at::kFloat);
-  if (source == 0) return whole.copy_(own());
-  everyone_.receive(whole, source);
-  return whole;
+  return progress;
+}
+
+void Engine::restore_progress(const Json& progress) {
+  Judge::State state{.skipped_steps = progress.at("skipped_steps"),
+                     .hopeless_steps = progress.at("hopeless_steps")};
+  if (const auto scale = progress.find("loss_scale"); scale != progress.end())
+    state.loss_scale = LossScale::State{scale->at("value"), scale->at("overflows"), scale->at("clean_steps")};
+  judge_.restore(state);
+  optimizer_.set_updates(progress.at("updates"));
+}
+
+std::string Engine::activity() const {
+  const auto [step, phase] = *phase_.lock();
+  if (const std::optional<schedule::Action> action = executor_.current())
+    return cat("step ", step, ", ", describe(*action, model_[action->stage]->name()));
+  if (step == 0) return "the start";
+  return phase.empty() ? cat("the end of step ", step) : cat("step ", step, ", phase \"", phase, "\"");
 }
 
 }  // namespace fullbore

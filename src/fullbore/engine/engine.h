@@ -1,12 +1,16 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <string>
 
+#include "fullbore/base/guarded.h"
+#include "fullbore/base/json.h"
 #include "fullbore/comm/mesh.h"
 #include "fullbore/engine/profile.h"
 #include "fullbore/engine/scheduler.h"
+#include "fullbore/engine/state.h"
 #include "fullbore/engine/step.h"
 #include "fullbore/engine/tally.h"
 #include "fullbore/engine/trace.h"
@@ -21,15 +25,17 @@ namespace fullbore {
 struct EngineOptions {
   at::Device device = at::kCPU;
   at::ScalarType dtype = at::kFloat;
-  int pp = 1;
-  int dp = 1;
+  Layout layout;
   int microbatches = 1;  // A step, on each replica.
   ScheduleOptions schedule;
+  Sharding sharding;
+  Offload offload;
   AdamWOptions adamw;
   double clip = 1;              // 0 is off.
   LossScaleOptions loss_scale;  // For fp16.
   uint64_t seed = 0;
   bool trace = false;
+  bool initializes = true;  // Otherwise the caller writes every region of state() before the first step.
   Stress stress;
 };
 
@@ -52,9 +58,16 @@ class Engine {
   void compute_gradients(const Batch& batch);
   StepResult apply_gradients(const Batch& batch, const Batch* next = nullptr);
 
-  enum class Part : uint8_t { Weight, Master, Gradient };
-  // A copy of the whole tensor, on the host of rank 0. The other ranks get none.
-  at::Tensor gather(const Parameter& parameter, Part part = Part::Weight);
+  // Between steps, these two are all that a run needs to go on. The progress is the same on every rank.
+  State& state() { return state_; }
+  Json progress() const;
+  void restore_progress(const Json& progress);
+
+  // Any thread may call these two. A request on one rank sets StepResult::stop on all, in this step or the
+  // next.
+  void request_stop() { stop_requested_ = true; }
+  // As in "step 12, 3F2 (the forward of mlp.1 on microbatch 2)".
+  std::string activity() const;
 
   // With the option `trace`. See Trace::gather().
   std::string gather_trace() const { return trace_.value().gather(); }
@@ -63,18 +76,17 @@ class Engine {
   const Mesh& mesh() const { return mesh_; }
   const Scheduler& scheduler() const { return scheduler_; }
   const Pool& pool() const { return runtime_.pool; }
-  const ParameterStore& parameters() const { return parameters_; }
 
  private:
-  void load(const ParameterValues& weights);
   void run(const schedule::Program& phase, const Batch& batch);
   bool should_run_ahead() const;
   StepResult await_totals(const Batch& batch);
   void plan_with_measured_costs(StepResult& result);
   Verdict judge(StepResult& result);
   double take_idle_seconds();
+  std::map<std::string_view, Lane::Seconds> take_lane_seconds();
 
-  // Adds the time of the work to a phase of the step.
+  // Adds the time of the work to a phase of the step, and says where in the step a RunError came.
   template <class Work>
   void timed(std::string_view phase, int64_t step, const Work& work);
 
@@ -86,16 +98,19 @@ class Engine {
   Group everyone_;
   ParameterStore parameters_;
   AdamW optimizer_;
+  State state_;
   Judge judge_;
   Tally tally_;
   pipeline::Executor executor_;
   std::optional<Profile> profile_;  // Until the scheduler has its costs.
   std::optional<Trace> trace_;
 
-  std::optional<int64_t> opened_step_;  // Whose opening has run ahead, and stands.
-  std::optional<double> step_start_;    // While a step is under way.
+  std::atomic<bool> stop_requested_ = false;
+  Guarded<std::pair<int64_t, std::string_view>> phase_;  // The latest step and phase that began.
+  std::optional<int64_t> opened_step_;                   // Whose opening has run ahead, and stands.
+  std::optional<double> step_start_;                     // While a step is under way.
   std::map<std::string_view, double> phase_seconds_;
-  double seconds_waited_for_sums_ = 0;
+  double seconds_waited_for_totals_ = 0;
   double idle_seconds_reported_ = 0;
 };
 

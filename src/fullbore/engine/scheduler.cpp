@@ -5,6 +5,7 @@
 #include "fullbore/base/error.h"
 #include "fullbore/schedule/partition.h"
 #include "fullbore/schedule/simulate.h"
+#include "fullbore/schedule/swaps.h"
 #include "fullbore/schedule/verify.h"
 
 namespace fullbore {
@@ -25,24 +26,27 @@ std::vector<schedule::StageCost> estimated_costs(const nn::Model& model, const n
   return costs;
 }
 
-bool ties_ranks(const nn::Model& model, const std::vector<int>& stage_of_block,
-                const std::vector<int>& rank_of_stage) {
-  std::unordered_map<const Parameter*, int> first_rank;
-  for (size_t block = 0; block < model.size(); ++block) {
-    const int rank = rank_of_stage[stage_of_block[block]];
+std::set<int> blocks_tied_across_ranks(const nn::Model& model, const std::vector<int>& stage_of_block,
+                                       const std::vector<int>& rank_of_stage) {
+  std::unordered_map<const Parameter*, int> first_user;
+  std::set<int> tied;
+  for (int block = 0; block < std::ssize(model); ++block) {
     for (const auto& parameter : model[block]->parameters()) {
-      if (first_rank.try_emplace(parameter.get(), rank).first->second != rank && parameter->trainable())
-        return true;
+      const int first = first_user.try_emplace(parameter.get(), block).first->second;
+      if (parameter->trainable() &&
+          rank_of_stage[stage_of_block[first]] != rank_of_stage[stage_of_block[block]])
+        tied.insert({first, block});
     }
   }
-  return false;
+  return tied;
 }
 
 }  // namespace
 
 Scheduler::Scheduler(const nn::Model& model, const nn::Microbatch& typical, ScheduleOptions options,
-                     int ranks, int microbatches)
+                     int ranks, int microbatches, Demands demands)
     : options_(std::move(options)),
+      demands_(std::move(demands)),
       request_{
           .kind = options_.kind, .ranks = ranks, .microbatches = microbatches, .chunks = options_.chunks} {
   if (const auto& given = options_.program) {
@@ -56,7 +60,11 @@ Scheduler::Scheduler(const nn::Model& model, const nn::Microbatch& typical, Sche
   const std::vector<schedule::StageCost> blocks = estimated_costs(model, typical);
   stages_ = static_cast<int>(rank_of_stage.size());
   stage_of_block_ = cut_stages(blocks, rank_of_stage);
-  ties_ranks_ = ties_ranks(model, stage_of_block_, rank_of_stage);
+  tied_blocks_ = blocks_tied_across_ranks(model, stage_of_block_, rank_of_stage);
+  for (int block = 0; block < std::ssize(model); ++block) {
+    if (!model[block]->can_defer(typical)) undeferring_blocks_.insert(block);
+    if (model[block]->uses().dense.empty()) lookup_blocks_.insert(block);
+  }
   plan(blocks, /*latency=*/0);
 }
 
@@ -67,7 +75,8 @@ bool Scheduler::wants_costs() const {
 void Scheduler::plan(const std::vector<schedule::StageCost>& blocks, double latency) {
   const schedule::Costs costs = stage_costs(blocks, stage_of_block_, stages_, latency);
   const bool insists = options_.post_validation == PostValidation::On;
-  const bool may_run_ahead = insists || (options_.post_validation == PostValidation::Auto && !ties_ranks_);
+  const bool may_run_ahead =
+      insists || (options_.post_validation == PostValidation::Auto && tied_blocks_.empty());
   const Program waiting = generate(costs, Objective::Makespan);
   const Program ahead = may_run_ahead && wants_costs() ? generate(costs, Objective::Span) : waiting;
   const bool pays = simulate(ahead, costs).span < (1 - kLeastSaving) * simulate(waiting, costs).makespan;
@@ -96,9 +105,17 @@ Program Scheduler::generate(const schedule::Costs& costs, Objective objective) c
 }
 
 schedule::Phases Scheduler::compile(const Program& program) const {
-  Program lowered = lower(program, stage_of_block_);
+  if (const auto early = first_reordered_gradient(program); early && demands_.keeps_gradient_order) {
+    throw UserError(cat("--reproducible adds gradients in the order of the microbatches, but --schedule ",
+                        options_.kind, " runs ", to_string(*early),
+                        " ahead of its turn. Choose another schedule."));
+  }
+  Program lowered = join_backward(lower(program, stage_of_block_, tied_blocks_), undeferring_blocks_);
+  lowered.lookup_stages = lookup_blocks_;
   if (options_.recompute) lowered = add_recomputation(std::move(lowered));
-  lowered = add_transfers(add_reductions(std::move(lowered)));
+  lowered = add_reductions(std::move(lowered), demands_.reduces_each_microbatch);
+  for (const schedule::Cargo cargo : demands_.swapped) lowered = add_swaps(std::move(lowered), cargo);
+  lowered = add_transfers(std::move(lowered));
   verify(lowered);
   return split_opening(lowered);
 }

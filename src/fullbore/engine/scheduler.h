@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -24,12 +25,19 @@ struct ScheduleOptions {
   PostValidation post_validation = PostValidation::Auto;
 };
 
+// What the rest of an engine needs its programs to do.
+struct Demands {
+  bool reduces_each_microbatch = false;
+  bool keeps_gradient_order = false;
+  std::vector<schedule::Cargo> swapped{schedule::Cargo::Weights};
+};
+
 // Cuts a model into stages, and takes a schedule through the passes to what the executor runs.
 // It is deterministic, so every rank has its own and all agree.
 class Scheduler {
  public:
   Scheduler(const nn::Model& model, const nn::Microbatch& typical, ScheduleOptions options, int ranks,
-            int microbatches);
+            int microbatches, Demands demands = {});
 
   // For a step that starts after the ranks have met.
   const schedule::Phases& waiting() const { return waiting_; }
@@ -50,9 +58,12 @@ class Scheduler {
   schedule::Phases compile(const schedule::Program& program) const;
 
   ScheduleOptions options_;
+  Demands demands_;
   schedule::Request request_;
   int stages_;
-  bool ties_ranks_;  // A tied gradient makes its ranks meet at the end of a step in any case.
+  std::set<int> tied_blocks_;  // To blocks on other ranks, which then meet at the end of a step in any case.
+  std::set<int> undeferring_blocks_;
+  std::set<int> lookup_blocks_;
   std::vector<int> stage_of_block_;
   schedule::Costs costs_;
   schedule::Phases waiting_;

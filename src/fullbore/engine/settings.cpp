@@ -79,10 +79,20 @@ at::Device Settings::device() {
 
 int Settings::threads() { return static_cast<int>(integer("threads", 1, at::get_num_threads(), 4096)); }
 
+Layout Settings::layout() {
+  const auto ranks = [&](const char* key) { return static_cast<int>(integer(key, 1, 1, kMostRanks)); };
+  const Layout layout{
+      .pp = ranks("pp"), .dp = ranks("dp"), .tp = ranks("tp"), .sp = flag("sp", false), .ep = ranks("ep")};
+  if (layout.sp && layout.tp == 1)
+    given_.refuse("sp", "it shares the tokens among tensor ranks, and --tp is 1");
+  if (layout.dp % layout.ep != 0) given_.refuse("ep", cat("it must divide --dp, which is ", layout.dp));
+  return layout;
+}
+
 uint64_t Settings::seed() { return integer("seed", 0, 0, INT64_MAX); }
 
 int64_t Settings::batch_size() {
-  const int64_t dp = integer("dp", 1, 1, kMostRanks);
+  const int64_t dp = layout().dp;
   const int64_t multiple = dp * given_.integer("micro_batch_size", 1).value_or(1);
   const int64_t size = integer("batch_size", 1, round_up(8, multiple));
   if (size % multiple != 0)
@@ -91,13 +101,15 @@ int64_t Settings::batch_size() {
   return size;
 }
 
-// It does not depend on pp, so that the default gives the same bits at any depth.
+// It does not depend on pp, so that the default gives the same bits at any depth. No more may it depend on dp
+// in a reproducible run.
 int64_t Settings::micro_batch_size(int64_t seq_len) {
   constexpr int64_t kLeastMicrobatches = 8;
   const int64_t efficient_tokens = device().is_cpu() ? 256 : 8192;
-  const int64_t share = batch_size() / integer("dp", 1, 1, kMostRanks);
+  const int64_t share = batch_size() / layout().dp;
   int64_t fitting = std::max<int64_t>(1, std::min(efficient_tokens / seq_len, share / kLeastMicrobatches));
   while (share % fitting != 0) --fitting;
+  if (flag("reproducible", false)) fitting = 1;
 
   const int64_t size = integer("micro_batch_size", 1, fitting);
   if (share / size > kMostMicrobatches)
@@ -159,6 +171,45 @@ ScheduleOptions Settings::schedule(int pp) {
   return options;
 }
 
+Sharding Settings::sharding(int dp) {
+  Sharding sharding{.zero = static_cast<int>(integer("zero", 0, 0, 3)),
+                    .in_order = flag("reproducible", false)};
+  sharding.shard_group = static_cast<int>(integer("shard_group", 1, sharding.zero == 3 ? dp : 1));
+  if (given_.has("shard_group") && sharding.zero < 3)
+    given_.refuse("shard_group", "only --zero 3 shards the weights");
+  if (dp % sharding.shard_group != 0) given_.refuse("shard_group", cat("it must divide --dp, which is ", dp));
+
+  sharding.each_microbatch = settle_choice<bool>("accumulate", {{"shard", true}, {"full", false}},
+                                                 sharding.in_order || (sharding.zero >= 2 && dp > 1));
+  if (sharding.in_order && !sharding.each_microbatch)
+    given_.refuse("accumulate",
+                  "--reproducible adds each microbatch's gradient by itself, in the step's order");
+  return sharding;
+}
+
+Offload Settings::offload() {
+  const Choices<bool Offload::*> parts{{"grads", &Offload::gradients},
+                                       {"optimizer", &Offload::optimizer},
+                                       {"activations", &Offload::activations},
+                                       {"deferred", &Offload::deferred}};
+  Offload offload;
+  given_.each("offload", [&](const Fields& part, const std::string& key) {
+    offload.*part.required(key, part.choice(key, parts)) = true;
+  });
+  resolved_["offload"] = given_.json().value("offload", Json::array());
+
+  if (given_.has("offload_dir") && !offload.any())
+    given_.refuse("offload_dir", "--offload names nothing to put there");
+  if (given_.has("offload_dir") && !device().is_cpu())
+    given_.refuse("offload_dir", "a GPU offloads to host memory");
+  // The output's folder may not exist yet. The file has no name, so any folder of that file system will do.
+  std::filesystem::path beside_output = std::filesystem::absolute(out());
+  while (!std::filesystem::is_directory(beside_output)) beside_output = beside_output.parent_path();
+  offload.folder = given_.text("offload_dir").value_or(beside_output);
+  resolved_["offload_dir"] = given_.json().value("offload_dir", Json());
+  return offload;
+}
+
 AdamWOptions Settings::adamw(at::ScalarType dtype) {
   AdamWOptions options;
   std::vector<double> betas;
@@ -190,17 +241,19 @@ Stress Settings::stress() {
   resolved_["stress"] = stress.json();
   return {.reference_kernels = stress.flag("reference_kernels").value_or(false),
           .poison = stress.flag("poison").value_or(false),
-          .max_delay = std::chrono::microseconds(stress.integer("max_delay_us", 0).value_or(0))};
+          .max_delay = std::chrono::microseconds(stress.integer("max_delay_us", 0).value_or(0)),
+          .latency = std::chrono::microseconds(stress.integer("latency_us", 0).value_or(0))};
 }
 
 EngineOptions Settings::engine(int64_t seq_len) {
   const Choices<at::ScalarType> dtypes{{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}};
   EngineOptions options{.device = device()};
   options.dtype = settle_choice("dtype", dtypes, options.device.is_cpu() ? at::kFloat : at::kBFloat16);
-  options.pp = static_cast<int>(integer("pp", 1, 1, kMostRanks));
-  options.dp = static_cast<int>(integer("dp", 1, 1, kMostRanks));
-  options.microbatches = static_cast<int>(batch_size() / options.dp / micro_batch_size(seq_len));
-  options.schedule = schedule(options.pp);
+  options.layout = layout();
+  options.microbatches = static_cast<int>(batch_size() / options.layout.dp / micro_batch_size(seq_len));
+  options.schedule = schedule(options.layout.pp);
+  options.sharding = sharding(options.layout.dp);
+  options.offload = offload();
   options.adamw = adamw(options.dtype);
   options.clip = number("clip", options.clip);
   options.loss_scale.initial =

@@ -26,6 +26,7 @@ class Settings {
   std::vector<std::filesystem::path> data();
   at::Device device();
   int threads();
+  Layout layout();
 
   // Sequences a step over all replicas, and in a microbatch.
   int64_t batch_size();
@@ -52,6 +53,8 @@ class Settings {
 
   uint64_t seed();
   ScheduleOptions schedule(int pp);
+  Sharding sharding(int dp);
+  Offload offload();
   AdamWOptions adamw(at::ScalarType dtype);
   Stress stress();
 

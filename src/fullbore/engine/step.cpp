@@ -22,6 +22,8 @@ std::string to_json(const StepResult& result) {
                               {"speculation", name_of(result.speculation, speculations)}};
   for (const auto& [phase, seconds] : result.phase_seconds)
     line["phase_seconds"][std::string(phase)] = seconds;
+  for (const auto& [lane, seconds] : result.lane_seconds)
+    line["overlap_seconds"][std::string(lane)] = {{"busy", seconds.busy}, {"exposed", seconds.exposed}};
   if (!result.warnings.empty()) line["warnings"] = result.warnings;
   return line.dump();
 }

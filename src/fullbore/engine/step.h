@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "fullbore/comm/lane.h"
 #include "fullbore/nn/pass.h"
 
 namespace fullbore {
@@ -33,10 +34,12 @@ struct StepResult {
   bool skipped;  // For an infinity, a NaN, or no token at all.
   int64_t skipped_steps;
   Speculation speculation;
+  bool stop;  // Some rank was asked to, so no further step should follow.
   std::vector<std::string> warnings;
 
   double seconds;
   std::map<std::string_view, double> phase_seconds;
+  std::map<std::string_view, Lane::Seconds> lane_seconds;  // Of the lanes that the layout uses.
   // By rank: the waits for other stages, for gradient sums and for the norm, since the previous result.
   std::vector<double> idle_seconds;
   std::vector<int64_t> peak_memory_bytes;

@@ -16,7 +16,8 @@ using exact_sum::kBins;
 constexpr int64_t kLoss = 0;
 constexpr int64_t kSquares = kLoss + kBins;
 constexpr int64_t kZeros = kSquares + kBins;
-constexpr int64_t kRanks = kZeros + 1;
+constexpr int64_t kStop = kZeros + 1;
+constexpr int64_t kRanks = kStop + 1;
 
 constexpr int64_t memory_of(int64_t rank) { return kRanks + 2 * rank; }
 constexpr int64_t idle_nanoseconds_of(int64_t rank) { return kRanks + 2 * rank + 1; }
@@ -34,7 +35,8 @@ kernels::GradientTally Tally::gradient() const {
   return {.squares = counters_.narrow(0, kSquares, kBins), .zeros = counters_.narrow(0, kZeros, 1)};
 }
 
-void Tally::start(double idle_seconds) {
+void Tally::start(double idle_seconds, bool wants_to_stop) {
+  counters_[kStop].fill_(int64_t{wants_to_stop});
   counters_[memory_of(everyone_.rank())].fill_(peak_memory_bytes(counters_.device()));
   counters_[idle_nanoseconds_of(everyone_.rank())].fill_(static_cast<int64_t>(idle_seconds * 1e9));
   summed_ = stream_.enqueue([this] { everyone_.all_reduce(counters_); });
@@ -46,7 +48,8 @@ StepTotals Tally::finish() {
   const std::span<const int64_t> counters(host.const_data_ptr<int64_t>(), host.numel());
   StepTotals totals{.loss_sum = exact_sum::total(counters.subspan<kLoss, kBins>()),
                     .gradient_squares = exact_sum::total(counters.subspan<kSquares, kBins>()),
-                    .gradient_zeros = counters[kZeros]};
+                    .gradient_zeros = counters[kZeros],
+                    .stop = counters[kStop] > 0};
   for (int rank = 0; rank < everyone_.size(); ++rank) {
     totals.peak_memory_bytes.push_back(counters[memory_of(rank)]);
     totals.idle_seconds.push_back(static_cast<double>(counters[idle_nanoseconds_of(rank)]) / 1e9);

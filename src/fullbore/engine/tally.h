@@ -15,6 +15,7 @@ struct StepTotals {
   double loss_sum;
   double gradient_squares;  // With the loss scale in them.
   int64_t gradient_zeros;
+  bool stop;                               // Whether any rank wants to.
   std::vector<int64_t> peak_memory_bytes;  // By rank.
   std::vector<double> idle_seconds;        // By rank.
 };
@@ -30,7 +31,7 @@ class Tally {
   kernels::GradientTally gradient() const;
 
   // Starts the sum, and returns at once.
-  void start(double idle_seconds);
+  void start(double idle_seconds, bool wants_to_stop);
   // Waits for the sum, and clears the counters for the next step.
   StepTotals finish();
 

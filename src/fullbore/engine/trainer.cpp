@@ -26,7 +26,8 @@ Trainer::Trainer(Json settings, World world)
   FULLBORE_REQUIRE(samples_.size() >= batch_size_, "The data has ", samples_.tokens(),
                    " tokens, too few for one batch of ", batch_size_, " sequences of ", sampling_.seq_len,
                    ". Add data, or lower --batch-size or --seq-len.");
-  nn::Model model = make_decoder(settings_.decoder(folder_.config().decoder()));
+  nn::Model model =
+      make_decoder(settings_.decoder(folder_.config().decoder()), {options_.layout, world.rank});
   settings_.refuse_unknown();
   tensors_ = hf_tensors(nn::parameters_of(model), folder_.config().naming());
   const ParameterValues weights = folder_.has_weights() ? folder_.reader(tensors_) : nullptr;
@@ -46,7 +47,7 @@ std::string Trainer::describe() const {
   for (const Parameter* parameter : nn::parameters_of(engine_->model()))
     parameters += parameter->spec().numel();
 
-  std::vector<std::vector<std::string>> blocks_by_rank(options_.pp);
+  std::vector<std::vector<std::string>> blocks_by_rank(options_.layout.pp);
   for (size_t block = 0; block < engine_->model().size(); ++block) {
     blocks_by_rank[engine_->scheduler().rank_of_block()[block]].push_back(engine_->model()[block]->name());
   }
@@ -77,7 +78,7 @@ nn::Microbatch Trainer::microbatch(int64_t step, int64_t index) const {
 Batch Trainer::batch(int64_t step) const {
   Batch batch{.step = step, .lr = learning_rate_.at(step), .tokens = batch_size_ * sampling_.seq_len};
   for (int64_t index = engine_->mesh().replica(); index < batch_size_ / micro_batch_size_;
-       index += options_.dp) {
+       index += options_.layout.dp) {
     batch.microbatches.push_back(microbatch(step, index));
   }
   return batch;
@@ -85,7 +86,7 @@ Batch Trainer::batch(int64_t step) const {
 
 void Trainer::run(const std::function<void(const std::string&)>& on_step) {
   use_this_thread();
-  const bool writes = engine_->mesh().rank() == 0;
+  const bool writes = engine_->mesh().rank == 0;
   std::optional<LogFile> metrics;
   if (writes) {
     make_folder(out_);
@@ -109,8 +110,10 @@ void Trainer::run(const std::function<void(const std::string&)>& on_step) {
 
 void Trainer::export_model(const std::filesystem::path& folder) {
   use_this_thread();
-  const ParameterValues weights = [this](const Parameter& parameter) { return engine_->gather(parameter); };
-  if (engine_->mesh().rank() == 0)
+  const ParameterValues weights = [this](const Parameter& parameter) {
+    return engine_->state().gather(parameter);
+  };
+  if (engine_->mesh().rank == 0)
     return write_hf_folder(folder, folder_.config(), tensors_, options_.dtype, weights);
   for (const HfTensor& tensor : tensors_) tensor.fetch_parts(weights);
   synchronize(device_);  // A GPU has only queued the sends, and this rank is about to exit.
@@ -123,8 +126,8 @@ std::map<std::string, at::Tensor> Trainer::first_gradients() {
   std::map<std::string, at::Tensor> gradients;
   for (const HfTensor& tensor : tensors_) {
     const std::vector<at::Tensor> parts = tensor.fetch_parts(
-        [this](const Parameter& part) { return engine_->gather(part, Engine::Part::Gradient); });
-    if (engine_->mesh().rank() == 0) gradients[tensor.name] = tensor.join(parts);
+        [this](const Parameter& part) { return engine_->state().gather(part, State::Part::Gradient); });
+    if (engine_->mesh().rank == 0) gradients[tensor.name] = tensor.join(parts);
   }
   engine_->apply_gradients(first);
   return gradients;

@@ -29,6 +29,10 @@ class Trainer {
   // Trains to the last step, and passes on each line of metrics.jsonl.
   void run(const std::function<void(const std::string&)>& on_step);
 
+  // See Engine.
+  void request_stop() { engine_->request_stop(); }
+  std::string activity() const { return engine_->activity(); }
+
   // Rank 0 writes the folder.
   void export_model(const std::filesystem::path& folder);
 

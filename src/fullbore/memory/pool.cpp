@@ -62,12 +62,14 @@ struct Pool::Buffers : std::enable_shared_from_this<Buffers> {
     int64_t bytes;
     std::weak_ptr<Buffers> home;  // Weak, so that one tensor that outlives the pool does not keep all of it.
     int64_t last_period = 0;      // In which it was taken. A period ends at each trim().
+    int64_t used_bytes = 0;
   };
 
   explicit Buffers(bool poison) : poison(poison) {}
 
   // The buffer that was freed last is the likeliest to be in the cache.
-  std::unique_ptr<Buffer> take(int64_t bytes) {
+  std::unique_ptr<Buffer> take(int64_t used_bytes) {
+    const int64_t bytes = size_class(used_bytes);
     const std::scoped_lock lock(mutex);
     std::vector<std::unique_ptr<Buffer>>& stack = idle[bytes];
     if (stack.empty()) {
@@ -77,6 +79,9 @@ struct Pool::Buffers : std::enable_shared_from_this<Buffers> {
     std::unique_ptr<Buffer> buffer = std::move(stack.back());
     stack.pop_back();
     buffer->last_period = period;
+    buffer->used_bytes = used_bytes;
+    live_bytes += used_bytes;
+    peak_bytes = std::max(peak_bytes, live_bytes);
     return buffer;
   }
 
@@ -87,6 +92,7 @@ struct Pool::Buffers : std::enable_shared_from_this<Buffers> {
     if (!home) return;
     if (home->poison) std::memset(buffer->data, kPoison, buffer->bytes);
     const std::scoped_lock lock(home->mutex);
+    home->live_bytes -= buffer->used_bytes;
     home->idle[buffer->bytes].push_back(std::move(buffer));
   }
 
@@ -95,6 +101,8 @@ struct Pool::Buffers : std::enable_shared_from_this<Buffers> {
   std::unordered_map<int64_t, std::vector<std::unique_ptr<Buffer>>> idle;  // By size class.
   int64_t period = 0;
   int64_t system_allocations = 0;
+  int64_t live_bytes = 0;
+  int64_t peak_bytes = 0;
 };
 
 Pool::Pool(at::Device device, bool poison) : device_(device), buffers_(std::make_shared<Buffers>(poison)) {}
@@ -109,7 +117,7 @@ at::Tensor Pool::empty(at::IntArrayRef sizes, at::ScalarType type) const {
     if (buffers_->poison && bytes > 0) tensor.view(-1).view(at::kByte).fill_(kPoison);
     return tensor;
   }
-  Buffers::Buffer* buffer = buffers_->take(size_class(bytes)).release();
+  Buffers::Buffer* buffer = buffers_->take(bytes).release();
   if (buffers_->poison) std::memset(buffer->data, kPoison, buffer->bytes);
   return at::for_blob(buffer->data, sizes)
       .context(buffer, &Buffers::give_back)
@@ -128,6 +136,16 @@ void Pool::trim() const {
 int64_t Pool::system_allocations() const {
   const std::scoped_lock lock(buffers_->mutex);
   return buffers_->system_allocations;
+}
+
+int64_t Pool::live_bytes() const {
+  const std::scoped_lock lock(buffers_->mutex);
+  return buffers_->live_bytes;
+}
+
+int64_t Pool::peak_bytes() const {
+  const std::scoped_lock lock(buffers_->mutex);
+  return buffers_->peak_bytes;
 }
 
 }  // namespace fullbore

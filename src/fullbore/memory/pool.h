@@ -28,6 +28,9 @@ class Pool {
 
   // How often the pool had to ask the system for a CPU buffer.
   int64_t system_allocations() const;
+  // Of its CPU tensors that are alive, and the most that ever were at once.
+  int64_t live_bytes() const;
+  int64_t peak_bytes() const;
 
  private:
   struct Buffers;

@@ -1,35 +1,78 @@
 #include "fullbore/memory/saved.h"
 
+#include <optional>
+
 namespace fullbore {
 
 struct Saved::Entry : std::enable_shared_from_this<Entry> {
   // Detached, or a node that saves its own output would keep itself alive.
-  Entry(SavedTensors& owner, const at::Tensor& saved) : owner(owner), tensor(saved.detach()) {
-    owner.entries_.emplace(tensor.const_data_ptr(), this);
-    owner.bytes_ += static_cast<int64_t>(tensor.nbytes());
+  Entry(SavedTensors& owner, const at::Tensor& saved)
+      : owner(owner),
+        tensor(saved.detach()),
+        device(saved.device()),
+        type(saved.scalar_type()),
+        bytes(static_cast<int64_t>(saved.nbytes())) {
+    owner.bytes_ += bytes;
+    list(saved);
   }
 
   ~Entry() {
-    auto place = owner.entries_.equal_range(tensor.const_data_ptr()).first;
+    unlist();
+    owner.bytes_ -= bytes;
+  }
+
+  void list(const at::Tensor& resident) {
+    if (address) return;
+    address = resident.const_data_ptr();
+    owner.entries_.emplace(*address, this);
+  }
+
+  void unlist() {
+    if (!address) return;
+    auto place = owner.entries_.equal_range(*address).first;
     while (place->second != this) ++place;
     owner.entries_.erase(place);
-    owner.bytes_ -= static_cast<int64_t>(tensor.nbytes());
+    address.reset();
   }
 
   SavedTensors& owner;
-  at::Tensor tensor;
+  Swappable tensor;
+  at::Device device;
+  at::ScalarType type;
+  int64_t bytes;
+  std::optional<const void*> address;  // Under which the owner lists it.
 };
 
-at::Tensor Saved::get() const { return entry_ ? entry_->tensor.view(sizes_) : at::Tensor(); }
+at::Tensor Saved::get() const {
+  if (!entry_) return {};
+  const at::Tensor& tensor = entry_->tensor.get();
+  entry_->list(tensor);
+  return tensor.view(sizes_);
+}
+
+std::pair<at::Tensor, Event> Saved::get_later() const {
+  const auto [tensor, ready] = entry_->tensor.get_later();
+  return {tensor.view(sizes_), ready};
+}
+
+void Saved::swap_out(Tier& tier) const {
+  if (!entry_ || entry_->device.type() != tier.device().type()) return;
+  entry_->unlist();
+  entry_->tensor.swap_out(tier);
+}
+
+void Saved::swap_in() const {
+  if (entry_) entry_->tensor.swap_in();
+}
 
 Saved SavedTensors::save(const at::Tensor& tensor) {
   Saved saved;
   if (!tensor.defined()) return saved;
   saved.sizes_ = at::DimVector(tensor.sizes());
   for (auto [place, end] = entries_.equal_range(tensor.const_data_ptr()); place != end; ++place) {
-    const at::Tensor& held = place->second->tensor;
-    if (held.numel() == tensor.numel() && held.dtype() == tensor.dtype()) {
-      saved.entry_ = place->second->shared_from_this();
+    Saved::Entry& held = *place->second;
+    if (held.bytes == static_cast<int64_t>(tensor.nbytes()) && held.type == tensor.scalar_type()) {
+      saved.entry_ = held.shared_from_this();
       return saved;
     }
   }

@@ -1,5 +1,6 @@
 #include "fullbore/memory/stream.h"
 
+#include <ATen/Parallel.h>
 #include <c10/core/Event.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/StreamGuard.h>
@@ -14,6 +15,10 @@
 #include <thread>
 
 #include "fullbore/base/error.h"
+
+// From OpenMP's runtime, which torch has loaded. at::set_num_threads would also change other threads'
+// default.
+extern "C" void omp_set_num_threads(int threads);
 
 namespace fullbore {
 namespace {
@@ -95,6 +100,9 @@ struct Stream::Worker {
   void serve() {
     const c10::OptionalStreamGuard on_own_stream(device_stream);
     const c10::AutoGradMode no_graph(false);
+    // A second team of threads would fight the computing one for its cores.
+    at::internal::lazy_init_num_threads();
+    omp_set_num_threads(1);
     while (std::optional<Job> job = next()) {
       Mark end = failure ? Mark() : run(*job);
       job->task = nullptr;

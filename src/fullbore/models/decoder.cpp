@@ -4,12 +4,12 @@
 
 #include <algorithm>
 
-#include "fullbore/base/text.h"
+#include "fullbore/base/error.h"
+#include "fullbore/models/decoder_block.h"
 #include "fullbore/nn/embedding.h"
 #include "fullbore/nn/functions.h"
 #include "fullbore/nn/head.h"
-#include "fullbore/nn/linear.h"
-#include "fullbore/nn/norm.h"
+#include "fullbore/nn/tensor_parallel.h"
 
 namespace fullbore {
 namespace {
@@ -19,78 +19,16 @@ using nn::Microbatch;
 using nn::Pass;
 using nn::Tensor;
 using nn::Tensors;
-
-constexpr ParameterGroup kNoDecay{.decays = false};
-
-// What a norm, an activation or a softmax costs for each element, in the FLOP of a matrix product.
-constexpr double kElementCost = 60;
-
-std::shared_ptr<Parameter> make_table(std::string name, int64_t rows, const DecoderConfig& config,
-                                      int64_t zero_row = -1) {
-  return std::make_shared<Parameter>(
-      ParameterSpec{.name = std::move(name),
-                    .shape = {rows, config.hidden},
-                    .initializer = {.deviation = config.init_deviation, .zero_row = zero_row}});
-}
-
-float probability(std::optional<double> dropout) { return static_cast<float>(dropout.value_or(0)); }
-
-// What the blocks of a decoder have in common.
-class DecoderBlock : public nn::Block {
- public:
-  DecoderBlock(std::string name, std::shared_ptr<const DecoderConfig> config)
-      : Block(std::move(name)), config_(std::move(config)) {}
-
- protected:
-  const DecoderConfig& config() const { return *config_; }
-
-  nn::Linear declare_linear(const std::string& name, int64_t in, int64_t out, bool bias, double deviation) {
-    return {.weight = declare(
-                {.name = name + ".weight", .shape = {out, in}, .initializer = {.deviation = deviation}}),
-            .bias = bias ? declare_bias(name, out) : nullptr};
-  }
-
-  nn::Norm declare_norm(const std::string& name, int64_t size) {
-    return {.kind = config().norm,
-            .eps = static_cast<float>(config().norm_eps),
-            .weight = declare(
-                {.name = name + ".weight", .shape = {size}, .initializer = {.mean = 1}, .group = kNoDecay}),
-            .bias = config().norm == kernels::NormKind::Layer ? declare_bias(name, size) : nullptr};
-  }
-
-  // residual + dropout(layer(x))
-  Tensor write_back(const Pass& pass, const Tensor& x, const nn::Linear& layer,
-                    const Tensor& residual) const {
-    const kernels::Dropout dropout =
-        nn::dropout_at(pass, "residual", probability(config().dropouts.residual));
-    if (dropout.probability == 0) return nn::linear(pass, x, layer, residual);
-    return nn::dropout(pass, nn::linear(pass, x, layer), dropout, residual);
-  }
-
-  // Of the block's matrices, and of passes over `elements` values a token in F and in I.
-  BlockCost cost_of(const Microbatch& microbatch, int64_t elements) const {
-    const auto tokens = static_cast<double>(microbatch.targets.numel());
-    double products = 0;
-    for (const auto& parameter : parameters())
-      products += 2 * tokens * static_cast<double>(parameter->spec().numel());
-    const double passes = kElementCost * tokens * static_cast<double>(elements);
-    return {.forward = products + passes, .input = products + passes, .weight = products};
-  }
-
- private:
-  Parameter* declare_bias(const std::string& layer, int64_t size) {
-    return declare({.name = layer + ".bias", .shape = {size}, .group = kNoDecay});
-  }
-
-  std::shared_ptr<const DecoderConfig> config_;
-};
+using SharedBlueprint = std::shared_ptr<const Blueprint>;
 
 class EmbeddingBlock : public DecoderBlock {
  public:
-  EmbeddingBlock(const std::shared_ptr<const DecoderConfig>& config, std::shared_ptr<Parameter> tokens)
-      : DecoderBlock("embedding", config), tokens_{declare(std::move(tokens)), config->padding_token} {
-    if (!config->rotary)
-      positions_.table = declare(make_table("model.embed_positions.weight", config->context, *config));
+  EmbeddingBlock(const SharedBlueprint& blueprint, std::shared_ptr<Parameter> tokens)
+      : DecoderBlock("embedding", blueprint),
+        tokens_{declare_table(std::move(tokens)), config().padding_token} {
+    if (!config().rotary)
+      positions_.table =
+          declare_table(blueprint->make_table("model.embed_positions.weight", config().context));
   }
 
   Tensors forward(const Pass& pass, const Tensors& inputs) override {
@@ -99,8 +37,8 @@ class EmbeddingBlock : public DecoderBlock {
     if (positions_.table != nullptr) {
       x = nn::add(pass, x, nn::embed(pass, at::arange(ids.size(1), at::kLong).expand_as(ids), positions_));
     }
-    const kernels::Dropout dropout =
-        nn::dropout_at(pass, "embedding", probability(config().dropouts.embedding));
+    x = nn::leave(pass, x);
+    const kernels::Dropout dropout = dropout_at(pass, "embedding", config().dropouts.embedding);
     return {dropout.probability > 0 ? nn::dropout(pass, x, dropout) : x};
   }
 
@@ -114,28 +52,48 @@ class EmbeddingBlock : public DecoderBlock {
   nn::Embedding positions_;
 };
 
+// A tensor rank's heads. Ranks take whole KV heads with their query heads. Where there are too few for that,
+// several ranks *share* a KV head and divide its query heads.
+struct OwnHeads {
+  explicit OwnHeads(const Blueprint& blueprint) {
+    const DecoderConfig& config = blueprint.config;
+    const int64_t ranks = blueprint.position.layout.tp;
+    const int64_t rank = blueprint.position.tensor_rank();
+    FULLBORE_REQUIRE(ranks <= config.kv_heads || ranks % config.kv_heads == 0, "--tp is ", ranks,
+                     ", but past the model's ", config.kv_heads, " KV heads it must be a multiple of them.");
+    sharers = static_cast<int>(std::max<int64_t>(1, ranks / config.kv_heads));
+    kv = Extent{0, config.kv_heads}.part(rank / sharers, ranks / sharers);
+    query = kv.times(config.heads / config.kv_heads).part(rank % sharers, sharers);
+  }
+
+  Extent query;
+  Extent kv;
+  int sharers;
+};
+
 class AttentionBlock : public DecoderBlock {
  public:
-  AttentionBlock(const std::shared_ptr<const DecoderConfig>& config, size_t layer,
-                 std::shared_ptr<Rotary> rotary)
-      : DecoderBlock(cat("attention.", layer), config),
-        layer_(config->layers[layer]),
+  AttentionBlock(const SharedBlueprint& blueprint, size_t layer, std::shared_ptr<Rotary> rotary)
+      : DecoderBlock(cat("attention.", layer), blueprint),
+        layer_(config().layers[layer]),
+        own_(*blueprint),
         rotary_(std::move(rotary)) {
     const std::string scope = cat("model.layers.", layer, ".");
-    const auto projection = [&](const char* name, int64_t heads) {
-      return declare_linear(scope + name, config->hidden, heads * config->head_size,
-                            config->biases.query_key_value, config->init_deviation);
+    const int64_t size = config().head_size;
+    const auto projection = [&](const char* name, int64_t heads, const Extent& own, int sharers) {
+      return declare_reader(scope + name, heads * size, own.times(size), config().biases.query_key_value,
+                            sharers);
     };
-    norm_ = declare_norm(scope + "input_layernorm", config->hidden);
-    inputs_ = {projection("self_attn.q_proj", config->heads),
-               projection("self_attn.k_proj", config->kv_heads),
-               projection("self_attn.v_proj", config->kv_heads)};
-    if (config->norms_query_and_key) {
-      query_norm_ = declare_norm(scope + "self_attn.q_norm", config->head_size);
-      key_norm_ = declare_norm(scope + "self_attn.k_norm", config->head_size);
+    norm_ = declare_stream_norm(scope + "input_layernorm");
+    inputs_ = {projection("self_attn.q_proj", config().heads, own_.query, 1),
+               projection("self_attn.k_proj", config().kv_heads, own_.kv, own_.sharers),
+               projection("self_attn.v_proj", config().kv_heads, own_.kv, own_.sharers)};
+    if (config().norms_query_and_key) {
+      query_norm_ = declare_head_norm(scope + "self_attn.q_norm");
+      key_norm_ = declare_head_norm(scope + "self_attn.k_norm");
     }
-    output_ = declare_linear(scope + "self_attn.o_proj", config->heads * config->head_size, config->hidden,
-                             config->biases.attention_output, config->output_init_deviation);
+    output_ = declare_writer(scope + "self_attn.o_proj", config().heads * size, own_.query.times(size),
+                             config().biases.attention_output);
   }
 
   Tensors forward(const Pass& pass, const Tensors& inputs) override {
@@ -146,7 +104,8 @@ class AttentionBlock : public DecoderBlock {
         pass, {position(pass, heads[0], query_norm_), position(pass, heads[1], key_norm_), heads[2]},
         {.scale = static_cast<float>(layer_.attention_scale),
          .window = layer_.window,
-         .dropout = nn::dropout_at(pass, "attention", probability(config().dropouts.attention))});
+         .dropout = dropout_at(pass, "attention", config().dropouts.attention),
+         .first_head = own_.query.begin});
     return {write_back(pass, attended.flatten(-2), output_, residual)};
   }
 
@@ -170,6 +129,7 @@ class AttentionBlock : public DecoderBlock {
   }
 
   DecoderConfig::Layer layer_;
+  OwnHeads own_;
   std::shared_ptr<Rotary> rotary_;
   nn::Norm norm_;
   std::vector<nn::Linear> inputs_;  // Query, key, value.
@@ -180,18 +140,15 @@ class AttentionBlock : public DecoderBlock {
 
 class MlpBlock : public DecoderBlock {
  public:
-  MlpBlock(const std::shared_ptr<const DecoderConfig>& config, size_t layer)
-      : DecoderBlock(cat("mlp.", layer), config) {
+  MlpBlock(const SharedBlueprint& blueprint, size_t layer) : DecoderBlock(cat("mlp.", layer), blueprint) {
     const std::string scope = cat("model.layers.", layer, ".");
-    const auto widening = [&](const char* name) {
-      return declare_linear(scope + name, config->hidden, config->mlp_hidden, config->biases.mlp,
-                            config->init_deviation);
-    };
-    norm_ = declare_norm(scope + "post_attention_layernorm", config->hidden);
-    if (config->gated_mlp) inputs_.push_back(widening("mlp.gate_proj"));
-    inputs_.push_back(widening("mlp.up_proj"));
-    output_ = declare_linear(scope + "mlp.down_proj", config->mlp_hidden, config->hidden, config->biases.mlp,
-                             config->output_init_deviation);
+    const int64_t width = config().mlp_hidden;
+    const Extent own = blueprint->share_of(width);
+    const bool bias = config().biases.mlp;
+    norm_ = declare_stream_norm(scope + "post_attention_layernorm");
+    if (config().gated_mlp) inputs_.push_back(declare_reader(scope + "mlp.gate_proj", width, own, bias));
+    inputs_.push_back(declare_reader(scope + "mlp.up_proj", width, own, bias));
+    output_ = declare_writer(scope + "mlp.down_proj", width, own, bias);
   }
 
   Tensors forward(const Pass& pass, const Tensors& inputs) override {
@@ -214,18 +171,22 @@ class MlpBlock : public DecoderBlock {
 
 class HeadBlock : public DecoderBlock {
  public:
-  HeadBlock(const std::shared_ptr<const DecoderConfig>& config, std::shared_ptr<Parameter> weight)
-      : DecoderBlock("head", config),
-        norm_(declare_norm("model.norm", config->hidden)),
-        head_{declare(std::move(weight)), config->logits_limit} {}
+  HeadBlock(const SharedBlueprint& blueprint, std::shared_ptr<Parameter> weight)
+      : DecoderBlock("head", blueprint),
+        norm_(declare_stream_norm("model.norm")),
+        head_{declare(std::move(weight)), config().logits_limit} {}
 
   Tensors forward(const Pass& pass, const Tensors& inputs) override {
     return {nn::head_loss(pass, nn::normalize(pass, inputs[0], norm_), pass.microbatch.targets, head_)};
   }
 
+  bool can_defer(const Microbatch& typical) const override {
+    return !head_.works_in_chunks(typical.targets.numel(), blueprint().position.layout.tp);
+  }
+
   BlockCost cost(const Microbatch& typical) const override {
     const BlockCost split = cost_of(typical, config().hidden + config().vocabulary / 2);
-    if (!head_.works_in_chunks(typical.targets.numel())) return split;
+    if (can_defer(typical)) return split;
     return {.input = split.forward + split.input + split.weight};
   }
 
@@ -234,22 +195,33 @@ class HeadBlock : public DecoderBlock {
   nn::Head head_;
 };
 
+void check_shares(const DecoderConfig& config, int tensor_ranks) {
+  for (const auto& [count, what] : {std::pair{config.heads, "attention heads"},
+                                    {config.mlp_hidden, "units in an MLP"},
+                                    {config.vocabulary, "tokens in its vocabulary"}}) {
+    FULLBORE_REQUIRE(tensor_ranks <= count, "--tp is ", tensor_ranks, ", but the model has only ", count, " ",
+                     what, ".");
+  }
+}
+
 }  // namespace
 
-nn::Model make_decoder(const DecoderConfig& config) {
-  const auto shared = std::make_shared<const DecoderConfig>(config);
+nn::Model make_decoder(const DecoderConfig& config, const Position& position) {
+  check_shares(config, position.layout.tp);
+  const auto blueprint = std::make_shared<const Blueprint>(Blueprint{config, position});
   const auto rotary = config.rotary ? std::make_shared<Rotary>(*config.rotary, config.head_size) : nullptr;
   const auto tokens =
-      make_table("model.embed_tokens.weight", config.vocabulary, config, config.padding_token);
+      blueprint->make_table("model.embed_tokens.weight", config.vocabulary, config.padding_token);
 
   nn::Model model;
-  model.push_back(std::make_unique<EmbeddingBlock>(shared, tokens));
+  model.push_back(std::make_unique<EmbeddingBlock>(blueprint, tokens));
   for (size_t layer = 0; layer < config.layers.size(); ++layer) {
-    model.push_back(std::make_unique<AttentionBlock>(shared, layer, rotary));
-    model.push_back(std::make_unique<MlpBlock>(shared, layer));
+    model.push_back(std::make_unique<AttentionBlock>(blueprint, layer, rotary));
+    model.push_back(std::make_unique<MlpBlock>(blueprint, layer));
   }
   model.push_back(std::make_unique<HeadBlock>(
-      shared, config.tied_embeddings ? tokens : make_table("lm_head.weight", config.vocabulary, config)));
+      blueprint,
+      config.tied_embeddings ? tokens : blueprint->make_table("lm_head.weight", config.vocabulary)));
   return model;
 }
 

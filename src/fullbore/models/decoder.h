@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "fullbore/comm/layout.h"
 #include "fullbore/kernels/kernels.h"
 #include "fullbore/models/rotary.h"
 #include "fullbore/nn/block.h"
@@ -57,7 +58,7 @@ struct DecoderConfig {
 
 // The embedding, an attention and an MLP block for each layer, and the head. Parameters have the names that
 // they have in transformers' Llama. A microbatch's input and its targets are token ids [B, S], int64 on the
-// host.
-nn::Model make_decoder(const DecoderConfig& config);
+// host. The model is divided for a rank at that position.
+nn::Model make_decoder(const DecoderConfig& config, const Position& position = {});
 
 }  // namespace fullbore

@@ -28,22 +28,32 @@ class Block {
 
   const std::string& name() const { return name_; }
   const std::vector<std::shared_ptr<Parameter>>& parameters() const { return parameters_; }
+  const ParameterUses& uses() const { return uses_; }
 
   // From the previous block's outputs. The last block returns one scalar, whose backward reports the loss.
   virtual Tensors forward(const Pass& pass, const Tensors& inputs) = 0;
 
   virtual BlockCost cost(const Microbatch& typical) const = 0;
 
+  // A block that cannot defer all its weight gradients may add to them within its backward, which is then
+  // always a B.
+  virtual bool can_defer(const Microbatch& /*typical*/) const { return true; }
+
  protected:
   Parameter* declare(ParameterSpec spec) { return declare(std::make_shared<Parameter>(std::move(spec))); }
   // A parameter that another block declares too is tied.
   Parameter* declare(std::shared_ptr<Parameter> parameter) {
-    return parameters_.emplace_back(std::move(parameter)).get();
+    return uses_.dense.emplace_back(parameters_.emplace_back(std::move(parameter)).get());
+  }
+  // One in which the block only looks up rows.
+  Parameter* declare_table(std::shared_ptr<Parameter> table) {
+    return uses_.tables.emplace_back(parameters_.emplace_back(std::move(table)).get());
   }
 
  private:
   std::string name_;
   std::vector<std::shared_ptr<Parameter>> parameters_;
+  ParameterUses uses_;
 };
 
 using Model = std::vector<std::unique_ptr<Block>>;

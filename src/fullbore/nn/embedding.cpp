@@ -1,21 +1,33 @@
 #include "fullbore/nn/embedding.h"
 
 #include "fullbore/memory/stream.h"
+#include "fullbore/nn/tensor_parallel.h"
 
 namespace fullbore::nn {
+namespace {
+
+Tensor own_rows(const Tensor& ids, const Division& division) {
+  if (!division.slice) return ids;
+  const auto [dim, begin, end] = *division.slice;
+  return (ids - begin).masked_fill_(ids.lt(begin) | ids.ge(end), -1);
+}
+
+}  // namespace
 
 Tensor embed(const Pass& pass, const Tensor& ids, const Embedding& embedding) {
   Operation operation({}, trains(embedding.table));
-  const Tensor& table = embedding.table->weight();
-  const Tensor rows = ids.contiguous().flatten();
+  const Tensor table = embedding.table->weight();
+  const Tensor flat_ids = ids.contiguous().flatten();
+  const Tensor rows = own_rows(flat_ids, embedding.table->spec().division);
   at::DimVector sizes(ids.sizes());
   sizes.push_back(table.size(1));
   const Tensor out = pass.empty(sizes, table.scalar_type());
   pass.kernels().gather_rows(table, upload(rows, table.device()), as_rows(out));
 
-  return operation.finish(out, [&pass, embedding, rows](const Tensors& grads) {
-    const Tensor trained_rows = rows.masked_fill(rows.eq(embedding.padding_row), -1);
-    pass.queue.defer({add_rows, pass.save(trained_rows), pass.save(as_rows(grads[0])), embedding.table});
+  return operation.finish(out, [&pass, embedding, flat_ids, rows](const Tensors& grads) {
+    const Tensor trained_rows = rows.masked_fill(flat_ids.eq(embedding.padding_row), -1);
+    pass.queue.defer(
+        {add_rows, pass.save(trained_rows), save_shared_gradient(pass, as_rows(grads[0])), embedding.table});
     return Tensors{};
   });
 }

@@ -11,7 +11,8 @@ struct Embedding {
   int64_t padding_row = -1;    // Gets no gradient from look-ups.
 };
 
-// From ids[...], int64 on the host, to [..., H].
+// From ids[...], int64 on the host, to [..., H]. Of a table that is divided by rows, this is the
+// rank's term: zeros where the row is another's.
 Tensor embed(const Pass& pass, const Tensor& ids, const Embedding& embedding);
 
 }  // namespace fullbore::nn

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/add.h>
 
+#include "fullbore/nn/tensor_parallel.h"
+
 namespace fullbore::nn {
 
 Tensor activate(const Pass& pass, kernels::Activation activation, const Tensor& x, const Tensor& up) {
@@ -28,9 +30,14 @@ Tensor rotate(const Pass& pass, const Tensor& x, const Tensor& cos, const Tensor
 }
 
 kernels::Dropout dropout_at(const Pass& pass, std::string_view site, float probability) {
-  return {.probability = probability,
-          .key = pass.random.with(site),
-          .first_sample = pass.microbatch.first_sample};
+  kernels::Dropout dropout{.probability = probability,
+                           .key = pass.random.with(site),
+                           .first_sample = pass.microbatch.first_sample};
+  if (pass.peers.sequence) {
+    dropout.first_token = own_tokens(pass, pass.microbatch.targets.numel()).begin;
+    dropout.length = pass.microbatch.targets.size(1);
+  }
+  return dropout;
 }
 
 Tensor dropout(const Pass& pass, const Tensor& x, const kernels::Dropout& dropout, const Tensor& residual) {

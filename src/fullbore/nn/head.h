@@ -9,17 +9,17 @@ namespace fullbore::nn {
 // The output projection and the cross-entropy, as one layer.
 //
 // To defer W is to keep the logits' gradient, which for a large vocabulary outweighs many layers. So past
-// `logits_limit` the head works *in chunks*: F only keeps its input, and I forms all three products for a few
-// tokens at a time.
+// `logits_limit` the head should work *in chunks*: F only keeps its input, and the backward forms all three
+// products for a few tokens at a time. It does so in a block that says that it cannot defer.
 struct Head {
-  Parameter* weight = nullptr;  // [vocabulary, H]
+  Parameter* weight = nullptr;  // [vocabulary, H], divided among the tensor ranks by rows.
   int64_t logits_limit = 0;     // In bytes.
 
-  bool works_in_chunks(int64_t tokens) const;
+  bool works_in_chunks(int64_t tokens, int tensor_ranks) const;
 };
 
-// A scalar without a value. Its backward reports the loss of each token of x[..., H] against targets[...],
-// and starts from the step's gradient scale.
-Tensor head_loss(const Pass& pass, const Tensor& x, const Tensor& targets, const Head& head);
+// A scalar without a value. Its backward reports the loss of each token of the residual stream against
+// targets[...], and starts from the step's gradient scale.
+Tensor head_loss(const Pass& pass, const Tensor& stream, const Tensor& targets, const Head& head);
 
 }  // namespace fullbore::nn

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "fullbore/base/random.h"
 #include "fullbore/memory/saved.h"
 #include "fullbore/nn/autograd.h"
+#include "fullbore/nn/peers.h"
 #include "fullbore/nn/weight_gradients.h"
 #include "fullbore/params/runtime.h"
 
@@ -28,11 +30,14 @@ struct StepLoss {
 // What one block needs to run one microbatch. It outlives the graph that the forward builds.
 struct Pass {
   const Runtime& runtime;
+  Peers& peers;
   SavedTensors& saved;
   WeightGradientQueue& queue;
   const StepLoss& loss;
   Microbatch microbatch;
-  RandomKey random;  // Of this block in this step.
+  RandomKey random;                       // Of this block in this step.
+  bool can_defer = true;                  // As the block has said.
+  std::vector<Saved>* journal = nullptr;  // Gets what a forward saves.
 
   const kernels::Kernels& kernels() const { return runtime.kernels; }
   Tensor empty(at::IntArrayRef sizes, at::ScalarType type) const { return runtime.pool.empty(sizes, type); }
@@ -40,7 +45,11 @@ struct Pass {
   Tensor empty_like(const Tensor& tensor) const {
     return tensor.defined() ? runtime.pool.empty_like(tensor) : tensor;
   }
-  Saved save(const Tensor& tensor) const { return saved.save(tensor); }
+  Saved save(const Tensor& tensor) const {
+    Saved handle = saved.save(tensor);
+    if (journal != nullptr) journal->push_back(handle);
+    return handle;
+  }
 
   // Adds fp32 terms to the step's loss.
   void report(const Tensor& losses) const { runtime.optimizer_kernels.add_exactly(losses, loss.bins); }

@@ -6,19 +6,30 @@
 
 namespace fullbore::nn {
 
-void add_product(const kernels::Kernels& kernels, const at::Tensor& input, const at::Tensor& grad_output,
-                 Parameter& accumulator) {
-  kernels.matmul(grad_output.t(), input, {.addend = accumulator.gradient()}, accumulator.gradient());
+void add_product(const Runtime& runtime, const at::Tensor& input, const at::Tensor& grad_output,
+                 Parameter& parameter) {
+  const auto [sum, addend] = parameter.accumulator();
+  runtime.kernels.matmul(grad_output.t(), input, {.addend = addend}, sum);
 }
 
-void add_row_sum(const kernels::Kernels& kernels, const at::Tensor& /*input*/, const at::Tensor& grad_output,
-                 Parameter& accumulator) {
-  kernels.add_row_sum(grad_output, accumulator.gradient());
+void add_row_sum(const Runtime& runtime, const at::Tensor& /*input*/, const at::Tensor& grad_output,
+                 Parameter& parameter) {
+  runtime.kernels.add_row_sum(grad_output, parameter.gradient());
 }
 
-void add_rows(const kernels::Kernels& kernels, const at::Tensor& input, const at::Tensor& grad_output,
-              Parameter& accumulator) {
-  accumulator.add_to_rows(kernels, input, grad_output);
+void add_rows(const Runtime& runtime, const at::Tensor& input, const at::Tensor& grad_output,
+              Parameter& parameter) {
+  parameter.add_to_rows(runtime, input, grad_output);
+}
+
+void DeferredGradient::prefetch() const {
+  input.prefetch();
+  grad_output.prefetch();
+}
+
+void WeightGradientQueue::defer(DeferredGradient gradient) {
+  if (!waits_) gradient.prefetch();
+  open_.push_back(std::move(gradient));
 }
 
 void WeightGradientQueue::close_entry() { closed_.push_back(std::exchange(open_, {})); }
@@ -43,11 +54,12 @@ void WeightGradientQueue::expect_empty() const {
                   " closed entries, and ", open_.size(), " gradients in the open one");
 }
 
-void accumulate(const kernels::Kernels& kernels, WeightGradientQueue::Entry entry) {
+void accumulate(const Runtime& runtime, WeightGradientQueue::Entry entry) {
+  for (const DeferredGradient& queued : entry) queued.prefetch();
   for (DeferredGradient& queued : entry) {
     // Moved out, so that each one's operands are free for the next.
-    const auto [add, input, grad_output, accumulator] = std::move(queued);
-    add(kernels, input.get(), grad_output.get(), *accumulator);
+    const auto [add, input, grad_output, parameter] = std::move(queued);
+    add(runtime, input.get(), grad_output.get(), *parameter);
   }
 }
 

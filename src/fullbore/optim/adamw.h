@@ -3,11 +3,15 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
+#include <unordered_map>
 #include <vector>
 
+#include "fullbore/memory/tier.h"
 #include "fullbore/optim/judge.h"
+#include "fullbore/optim/plain_state.h"
 #include "fullbore/params/runtime.h"
-#include "fullbore/params/unit.h"
+#include "fullbore/params/store.h"
 
 namespace fullbore {
 
@@ -23,43 +27,50 @@ struct AdamWOptions {
   at::ScalarType moments = at::kFloat;  // fp32, bf16, or uint8 for 8-bit codes.
 };
 
-// AdamW over a rank's units.
+// AdamW over the pieces that a rank has state for. Offloaded state streams through it a piece at a time.
 class AdamW {
  public:
-  AdamW(const std::vector<Unit*>& units, const AdamWOptions& options, const Runtime& runtime);
+  AdamW(ParameterStore& parameters, const AdamWOptions& options, const Runtime& runtime);
 
-  // Sets a trainable parameter's master, and so its weight.
-  void set_master(const Parameter& parameter, const at::Tensor& values);
-  at::Tensor master(const Parameter& parameter) const;
+  // Sets a piece's master, and so its weights. Moments that are not given start from zero. Every piece is
+  // written before the first step.
+  void write(HeldUnit& held, const Piece& piece, const PlainState& plain);
+  // A copy. The master of a frozen piece is its weights.
+  PlainState read(HeldUnit& held, const Piece& piece);
 
-  // Updates the weights, or on a skipped step leaves all state as it is. Either way it clears the gradients.
+  // The steps that were not skipped, for the bias correction.
+  int64_t updates() const { return updates_; }
+  void set_updates(int64_t updates) { updates_ = updates; }
+
+  // Updates the weights, or on a skipped step leaves all state as it is. Either way it frees the gradients.
   void step(double lr, const Verdict& verdict);
 
   // Lets the parameters read the weights that step() would give them, until the next step(). This takes one
-  // more copy of the weights and changes no state, so there is nothing to undo when the verdict turns out
-  // otherwise.
+  // more copy of the working weights and changes no state, so there is nothing to undo when the verdict turns
+  // out otherwise.
   void preview(double lr, const Verdict& verdict);
   // Allocates that copy, so that a run does not find out late that it lacks the memory.
   void prepare_previews();
 
-  // Weights, masters, moments and gradients.
-  std::vector<at::Tensor> buffers() const;
-
  private:
-  struct UnitState {
-    Unit* unit;
-    kernels::AdamWState flat;
-    at::Tensor previewed;
+  // Master, moments and scales of a piece share one buffer, so that they move together.
+  struct Packed {
+    Swappable bytes;
+    Packed* next = nullptr;  // In the order of a step.
   };
+  enum class Access : uint8_t { Read, Write };
+  using Visit =
+      std::function<void(HeldUnit&, const Piece&, const at::Tensor& gradient, const kernels::AdamWState&)>;
 
-  kernels::AdamWState state_of(const Parameter& parameter) const;
-  kernels::AdamWStep next_step(const Slot& slot, double lr, const Verdict& verdict) const;
+  void for_each_piece(Access access, const Visit& visit);
+  void put_away(Packed& packed, Access access) const;
+  kernels::AdamWStep next_step(const Piece& piece, double lr, const Verdict& verdict) const;
 
+  ParameterStore& parameters_;
   AdamWOptions options_;
   const Runtime& runtime_;
-  std::vector<UnitState> states_;
+  std::unordered_map<const Piece*, Packed> states_;
   int64_t updates_ = 0;
-  bool previewing_ = false;
 };
 
 }  // namespace fullbore

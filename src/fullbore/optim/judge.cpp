@@ -36,6 +36,12 @@ Verdict Judge::pass_over() {
   return {.skip = true};
 }
 
+void Judge::restore(const State& state) {
+  loss_scale_.restore(state.loss_scale);
+  skipped_steps_ = state.skipped_steps;
+  hopeless_steps_ = state.hopeless_steps;
+}
+
 void Judge::remember(bool as_expected) {
   ++verdicts_;
   as_expected_ <<= 1;

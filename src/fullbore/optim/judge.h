@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bitset>
 #include <cstdint>
+#include <optional>
 
 #include "fullbore/optim/loss_scale.h"
 
@@ -42,6 +43,15 @@ class Judge {
   Verdict decide(double loss, double grad_norm);
   // For a step without a single target, which says nothing about the loss scale.
   Verdict pass_over();
+
+  // What a resumed run needs to decide as an unbroken one would.
+  struct State {
+    std::optional<LossScale::State> loss_scale;
+    int64_t skipped_steps = 0;
+    int hopeless_steps = 0;
+  };
+  State state() const { return {loss_scale_.state(), skipped_steps_, hopeless_steps_}; }
+  void restore(const State& state);
 
  private:
   void remember(bool as_expected);

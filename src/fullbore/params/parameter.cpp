@@ -3,6 +3,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/full.h>
 
+#include <utility>
+
 #include "fullbore/base/error.h"
 #include "fullbore/memory/stream.h"
 
@@ -19,22 +21,27 @@ at::Tensor initial_values(const ParameterSpec& spec, RandomKey key) {
   return values;
 }
 
-const at::Tensor& Parameter::weight() const {
-  FULLBORE_ASSERT(weight_.defined(), spec_.name,
-                  " is not on this rank: the block that uses it must declare it");
-  return weight_;
+at::Tensor Parameter::weight() const {
+  FULLBORE_ASSERT(weights_.defined(), spec_.name, " is not at hand: the block that uses it must declare it");
+  return weights_.narrow(0, offset_, numel()).view(shape_);
 }
 
-const at::Tensor& Parameter::gradient() const {
-  FULLBORE_ASSERT(gradient_.defined(), spec_.name, " has no gradient on this rank");
-  return gradient_;
+Parameter::Accumulator Parameter::accumulator() {
+  FULLBORE_ASSERT(gradients_.defined(), spec_.name, " takes no gradient in this pass");
+  const at::Tensor sum = gradients_.narrow(0, offset_, numel()).view(shape_);
+  return {sum, std::exchange(has_gradient_, true) ? sum : at::Tensor()};
 }
 
-void Parameter::add_to_rows(const kernels::Kernels& kernels, const at::Tensor& rows, const at::Tensor& x) {
+at::Tensor Parameter::gradient() {
+  const auto [sum, addend] = accumulator();
+  return addend.defined() ? sum : sum.zero_();
+}
+
+void Parameter::add_to_rows(const Runtime& runtime, const at::Tensor& rows, const at::Tensor& x) {
   if (rows_) {
-    rows_->add(kernels, rows, x);
+    rows_->add(runtime, rows, x);
   } else {
-    kernels.add_rows(x, upload(rows, x.device()), gradient());
+    runtime.kernels.add_rows(x, upload(rows, x.device()), gradient());
   }
 }
 

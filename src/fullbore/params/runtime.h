@@ -1,10 +1,13 @@
 #pragma once
 
 #include <chrono>
+#include <filesystem>
+#include <memory>
 
 #include "fullbore/kernels/kernels.h"
 #include "fullbore/kernels/optimizer_kernels.h"
 #include "fullbore/memory/pool.h"
+#include "fullbore/memory/tier.h"
 
 namespace fullbore {
 
@@ -13,12 +16,23 @@ struct Stress {
   bool reference_kernels = false;         // The path of a device that has no tuned kernels.
   bool poison = false;                    // See Pool.
   std::chrono::microseconds max_delay{};  // See Stream.
-  std::chrono::microseconds latency{};    // See Sender.
+  std::chrono::microseconds latency{};    // See Sender and Lane.
+};
+
+// What leaves the device between its uses.
+struct Offload {
+  bool gradients = false;
+  bool optimizer = false;
+  bool activations = false;
+  bool deferred = false;
+  std::filesystem::path folder;  // See Tier.
+
+  bool any() const { return gradients || optimizer || activations || deferred; }
 };
 
 // What the parts of one engine compute with.
 struct Runtime {
-  Runtime(at::Device device, at::ScalarType dtype, const Stress& stress = {})
+  Runtime(at::Device device, at::ScalarType dtype, const Stress& stress = {}, const Offload& offload = {})
       : device(device),
         dtype(dtype),
         kernels(stress.reference_kernels ? kernels::reference_kernels() : kernels::tuned_kernels(device)),
@@ -26,7 +40,9 @@ struct Runtime {
                                                    : kernels::tuned_optimizer_kernels(device)),
         pool(device, stress.poison),
         max_delay(stress.max_delay),
-        latency(stress.latency) {}
+        latency(stress.latency),
+        offload(offload),
+        tier(offload.any() ? std::make_unique<Tier>(pool, offload.folder, max_delay) : nullptr) {}
 
   at::TensorOptions options(at::ScalarType type) const { return at::TensorOptions(device).dtype(type); }
 
@@ -37,6 +53,8 @@ struct Runtime {
   Pool pool;
   std::chrono::microseconds max_delay;
   std::chrono::microseconds latency;
+  Offload offload;
+  std::unique_ptr<Tier> tier;  // If anything is offloaded.
 };
 
 }  // namespace fullbore

@@ -1,104 +1,203 @@
 #include "fullbore/params/store.h"
 
-#include <map>
+#include <numeric>
 #include <set>
+#include <unordered_map>
 
+#include "fullbore/base/clock.h"
 #include "fullbore/base/text.h"
 
 namespace fullbore {
-namespace {
 
-struct UnitKey {
-  std::vector<int> blocks;
+// What the parameters of one unit have in common. All ranks come to the same kinds, in the same order.
+struct ParameterStore::Kind {
+  std::vector<std::pair<int, bool>> users;  // Each block, and whether it only looks rows up.
   bool frozen;
+  int sharers;
+  bool partial;
+  int expert_rank;
 
-  auto operator<=>(const UnitKey&) const = default;
+  auto operator<=>(const Kind&) const = default;
 };
 
-// In an order that all ranks agree on.
-std::map<UnitKey, std::vector<Parameter*>> group_into_units(const std::vector<BlockParameters>& blocks) {
-  std::vector<Parameter*> parameters;
-  std::unordered_map<Parameter*, std::vector<int>> users;
-  for (int block = 0; block < std::ssize(blocks); ++block) {
-    for (Parameter* parameter : blocks[block].parameters) {
-      if (!users.contains(parameter)) parameters.push_back(parameter);
-      users[parameter].push_back(block);
-    }
-  }
-  std::map<UnitKey, std::vector<Parameter*>> units;
-  for (Parameter* parameter : parameters)
-    units[{users[parameter], parameter->spec().frozen}].push_back(parameter);
-  return units;
+namespace {
+
+// The blocks whose full-size gradients may wait for their reduction, beside the one that is being written.
+constexpr size_t kReductionsInFlight = 2;
+
+int shard_group_size(const Sharding& sharding, const Layout& layout) {
+  if (sharding.zero < 3) return 1;
+  return sharding.shard_group > 0 ? sharding.shard_group : layout.dp;
 }
 
 }  // namespace
 
-ParameterStore::ParameterStore(const std::vector<BlockParameters>& blocks, const Runtime& runtime, Mesh& mesh)
+ParameterStore::ParameterStore(const std::vector<BlockParameters>& blocks, const Sharding& sharding,
+                               const Runtime& runtime, Mesh& mesh)
     : runtime_(runtime),
-      replicas_(mesh.connect_replicas("gradients")),
+      owners_("blocks", progression(0, mesh.layout.dp), shard_group_size(sharding, mesh.layout), sharding,
+              mesh),
+      uses_(blocks.size()),
+      gathers_(runtime.device, runtime.max_delay),
       reductions_(runtime.device, runtime.max_delay) {
-  for (const auto& [key, parameters] : group_into_units(blocks)) {
-    std::set<int> holders;
-    for (const int block : key.blocks) holders.insert(blocks[block].pipeline_rank);
-    for (const Parameter* parameter : parameters) homes_[parameter] = *holders.begin();
-    if (!holders.contains(mesh.pipeline_rank())) continue;
+  const Layout& layout = mesh.layout;
+  if (layout.ep > 1) {
+    const int group_size = shard_group_size(sharding, layout);
+    expert_owners_.emplace("experts", progression(mesh.expert_rank(), layout.dp / layout.ep, layout.ep),
+                           group_size / std::gcd(group_size, layout.ep), sharding, mesh);
+  }
 
-    Group copies = mesh.connect_pipeline(cat("copies of ", parameters.front()->spec().name),
-                                         {holders.begin(), holders.end()});
-    held_.push_back({Unit(parameters, key.blocks.size() > 1, runtime.options(runtime.dtype)), key.blocks,
-                     std::move(copies)});
+  std::vector<Parameter*> parameters;
+  std::unordered_map<Parameter*, decltype(Kind::users)> users;
+  for (int block = 0; block < std::ssize(blocks); ++block) {
+    for (const bool looks_up : {false, true}) {
+      for (Parameter* parameter : looks_up ? blocks[block].uses.tables : blocks[block].uses.dense) {
+        if (!users.contains(parameter)) parameters.push_back(parameter);
+        users[parameter].emplace_back(block, looks_up);
+      }
+    }
+  }
+  std::map<Kind, std::vector<Parameter*>> kinds;
+  for (Parameter* parameter : parameters) {
+    const Division& division = parameter->spec().division;
+    const int sharers = division.slice ? division.sharers : layout.tp;
+    kinds[{.users = users[parameter],
+           .frozen = parameter->spec().frozen,
+           .sharers = sharers,
+           .partial = division.partial && sharers > 1,
+           .expert_rank = layout.ep > 1 ? division.expert_rank : -1}]
+        .push_back(parameter);
+  }
+  for (const auto& [kind, members] : kinds) add_unit(kind, members, blocks, mesh);
+}
+
+void ParameterStore::add_unit(const Kind& kind, const std::vector<Parameter*>& parameters,
+                              const std::vector<BlockParameters>& blocks, Mesh& mesh) {
+  std::set<int> holders;
+  bool tables = false;
+  for (const auto& [block, looks_up] : kind.users) {
+    holders.insert(blocks[block].pipeline_rank);
+    tables = tables || looks_up;
+  }
+  const bool is_expert = kind.expert_rank >= 0;
+  if (!holders.contains(mesh.pipeline_rank()) || (is_expert && kind.expert_rank != mesh.expert_rank()))
+    return;
+
+  const int first_sharer = mesh.tensor_rank() - mesh.tensor_rank() % kind.sharers;
+  if (kind.partial && !sharers_.contains(kind.sharers))
+    sharers_[kind.sharers] =
+        mesh.connect_tensor(cat(kind.sharers, " sharers"), progression(first_sharer, kind.sharers));
+  Copies copies{.tensor = kind.partial ? sharers_[kind.sharers] : Group(),
+                .pipeline = mesh.connect_pipeline(cat("copies of ", parameters.front()->spec().name),
+                                                  {holders.begin(), holders.end()})};
+  const bool first_copy = mesh.tensor_rank() == first_sharer && copies.pipeline.rank() == 0;
+  HeldUnit& held = units_.emplace_back(parameters, tables, is_expert ? expert_owners_.value() : owners_,
+                                       std::move(copies), first_copy, runtime_, reductions_);
+  for (const auto& [block, looks_up] : kind.users) {
+    if (blocks[block].pipeline_rank != mesh.pipeline_rank()) continue;
+    uses_[block].push_back({&held, looks_up});
+    ++users_[&held];
   }
 }
 
-std::vector<Unit*> ParameterStore::units() {
-  std::vector<Unit*> units;
-  units.reserve(held_.size());
-  for (Held& held : held_) units.push_back(&held.unit);
-  return units;
+void ParameterStore::gather(int block) {
+  for (const Use& use : uses_[block]) use.held->weights.gather(gathers_);
 }
 
-int64_t ParameterStore::tied_row_bytes() const {
-  int64_t bytes = 0;
-  for (const Held& held : held_) bytes += held.unit.row_bytes();
-  return bytes;
+void ParameterStore::bind_weights(int block) {
+  const Stopwatch waiting(seconds_waited_);
+  for (const Use& use : uses_[block]) use.held->weights.bind();
 }
 
-void ParameterStore::reduce(int block) {
-  for (const Held& held : held_) {
-    if (held.unit.trainable() && !held.tied() && held.blocks.front() == block) sum_over_replicas(held.unit);
+void ParameterStore::release(int block) {
+  for (const Use& use : uses_[block]) use.held->weights.release();
+}
+
+void ParameterStore::release_all() {
+  for (HeldUnit& held : units_) {
+    while (held.weights.is_gathered()) held.weights.release();
   }
+}
+
+template <class Visit>
+void ParameterStore::for_gradients_of(int block, const Visit& visit) {
+  for (const Use& use : uses_[block]) {
+    if (auto& gradient = use.held->gradient) visit(*gradient, use);
+  }
+}
+
+void ParameterStore::fetch_gradient(int block) {
+  for_gradients_of(block, [](ShardedGradient& gradient, const Use& use) {
+    if (!use.looks_up) gradient.swap_in();
+  });
+}
+
+void ParameterStore::bind_gradient(int block) {
+  const Stopwatch waiting(seconds_waited_);
+  for_gradients_of(block, [](ShardedGradient& gradient, const Use& use) {
+    if (!use.looks_up) gradient.bind();
+  });
+}
+
+void ParameterStore::unbind_gradient(int block) {
+  for_gradients_of(block, [](const ShardedGradient& gradient, const Use&) { gradient.unbind(); });
+}
+
+void ParameterStore::park_gradient(int block) {
+  for_gradients_of(block, [](ShardedGradient& gradient, const Use&) { gradient.swap_out(); });
+}
+
+void ParameterStore::reduce(int block, bool last) {
+  Event freed;
+  for_gradients_of(block, [&](ShardedGradient& gradient, const Use& use) {
+    if (use.looks_up) {
+      gradient.reduce_rows();
+    } else {
+      freed = gradient.reduce();
+    }
+    if (last && ++finished_users_[use.held] == users_[use.held]) gradient.complete();
+  });
+
+  in_flight_.push_back(std::move(freed));
+  if (in_flight_.size() <= kReductionsInFlight) return;
+  const Stopwatch waiting(seconds_waited_);
+  in_flight_.front().wait();
+  in_flight_.pop_front();
 }
 
 void ParameterStore::finish_gradients() {
-  for (Held& held : held_) {
-    if (!held.unit.trainable() || !held.tied()) continue;
-    // Within the replica first, as a single pipeline rank would.
-    held.unit.flush_rows(runtime_.kernels);
-    held.copies.all_reduce(held.unit.gradient());
-    sum_over_replicas(held.unit);
+  const Stopwatch waiting(seconds_waited_);
+  for (HeldUnit& held : units_) {
+    if (held.gradient) held.gradient->wait();
   }
-  last_reduction_.wait();
+  finished_users_.clear();
+  in_flight_.clear();
 }
 
-void ParameterStore::sum_over_replicas(const Unit& unit) {
-  if (replicas_.size() == 1) return;
-  // No mean: the loss is already divided by the tokens of the whole step.
-  last_reduction_ =
-      reductions_.enqueue([this, gradient = unit.gradient()] { replicas_.all_reduce(gradient); });
+void ParameterStore::for_each_gradient(const std::function<void(HeldUnit&, ShardedGradient&)>& visit) {
+  std::function<void()> visit_previous = [] {};
+  for (HeldUnit& held : units_) {
+    if (!held.gradient) continue;
+    ShardedGradient& gradient = *held.gradient;
+    gradient.swap_in();
+    visit_previous();
+    visit_previous = [&] {
+      visit(held, gradient);
+      gradient.put_back();
+    };
+  }
+  visit_previous();
 }
 
-void ParameterStore::measure_gradients(const kernels::GradientTally& tally) const {
+void ParameterStore::measure_gradients(const kernels::GradientTally& tally) {
   int64_t padding = 0;
-  for (const Held& held : held_) {
-    if (!held.unit.trainable()) continue;
-    // Copies and replicas all have the same gradient, so each takes a part of its tiles.
-    const int64_t parts = int64_t{held.copies.size()} * replicas_.size();
-    const int64_t part = int64_t{held.copies.rank()} * replicas_.size() + replicas_.rank();
-    const int64_t tiles = held.unit.gradient().numel() / kernels::kTile;
-    const auto border = [&](int64_t index) { return tiles * index / parts * kernels::kTile; };
-    runtime_.optimizer_kernels.measure(held.unit.gradient().slice(0, border(part), border(part + 1)), tally);
-    if (part == 0) padding += held.unit.padding();
-  }
+  for_each_gradient([&](const HeldUnit& held, ShardedGradient& gradient) {
+    for (const Piece& piece : held.pieces) {
+      if (!piece.primary) continue;
+      runtime_.optimizer_kernels.measure(gradient.at(piece.padded), tally);
+      padding += piece.padded.size() - piece.elements.size();
+    }
+  });
   tally.zeros.sub_(padding);
 }
 

@@ -1,55 +1,49 @@
 #include "fullbore/params/unit.h"
 
-#include <ATen/ops/zeros.h>
+#include <utility>
 
 #include "fullbore/base/arithmetic.h"
 #include "fullbore/kernels/optimizer_kernels.h"
 
 namespace fullbore {
 
-at::Tensor Slot::shaped(const at::Tensor& flat) const {
-  return flat.narrow(0, offset, parameter->spec().numel()).view(parameter->spec().shape);
-}
-
-Unit::Unit(const std::vector<Parameter*>& parameters, bool tied, const at::TensorOptions& weights) {
-  int64_t size = 0;
+Unit::Unit(const std::vector<Parameter*>& parameters, int shards, bool tables) {
   for (Parameter* parameter : parameters) {
-    slots_.push_back({parameter, size, round_up(parameter->spec().numel(), kernels::kTile)});
-    size += slots_.back().padded_size;
+    const int64_t offset = std::exchange(size_, size_ + round_up(parameter->numel(), kernels::kTile));
+    slots_.push_back({parameter, {offset, offset + parameter->numel()}, {offset, size_}});
+    parameter->offset_ = offset;
+    if (tables) parameter->rows_.emplace();
   }
-  weights_ = at::zeros({size}, weights);
-  bind(weights_);
+  size_ = round_up(size_, shards * kernels::kTile);
+}
 
-  if (!parameters.front()->trainable()) return;
-  gradient_ = at::zeros({size}, weights.dtype(at::kFloat));
+void Unit::bind_weights(const at::Tensor& flat) const {
+  for (const Slot& slot : slots_) slot.parameter->weights_ = flat;
+}
+
+void Unit::bind_gradient(const at::Tensor& flat) const {
+  for (const Slot& slot : slots_) slot.parameter->gradients_ = flat;
+}
+
+void Unit::seal_gradient(const at::Tensor& flat) const {
+  int64_t written_up_to = 0;
+  const auto zero_up_to = [&](int64_t end) {
+    if (written_up_to < end) flat.slice(0, written_up_to, end).zero_();
+  };
   for (const Slot& slot : slots_) {
-    slot.parameter->gradient_ = slot.shaped(gradient_);
-    if (tied) slot.parameter->rows_.emplace();
+    if (!std::exchange(slot.parameter->has_gradient_, false)) continue;
+    zero_up_to(slot.elements.begin);
+    written_up_to = slot.elements.end;
   }
+  zero_up_to(size_);
 }
 
-int64_t Unit::padding() const {
-  int64_t padding = 0;
-  for (const Slot& slot : slots_) padding += slot.padded_size - slot.parameter->spec().numel();
-  return padding;
-}
-
-void Unit::bind(const at::Tensor& flat) {
-  for (const Slot& slot : slots_) slot.parameter->weight_ = slot.shaped(flat);
-}
-
-void Unit::flush_rows(const kernels::Kernels& kernels) {
+std::vector<RowGradient> Unit::take_rows() const {
+  std::vector<RowGradient> rows;
   for (const Slot& slot : slots_) {
-    if (auto& rows = slot.parameter->rows_) rows->flush(kernels, slot.parameter->gradient_);
+    if (auto& own = slot.parameter->rows_) rows.push_back(std::exchange(*own, {}));
   }
-}
-
-int64_t Unit::row_bytes() const {
-  int64_t bytes = 0;
-  for (const Slot& slot : slots_) {
-    if (const auto& rows = slot.parameter->rows_) bytes += rows->bytes();
-  }
-  return bytes;
+  return rows;
 }
 
 }  // namespace fullbore

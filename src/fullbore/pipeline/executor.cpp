@@ -7,24 +7,30 @@
 namespace fullbore::pipeline {
 
 using schedule::Action;
+using schedule::Cargo;
 using schedule::Op;
 
-Executor::Executor(const nn::Model& model, const schedule::Program& program, const Runtime& runtime,
-                   Mesh& mesh, ParameterStore& parameters)
+Executor::Executor(const nn::Model& model, const nn::Microbatch& typical, const schedule::Program& program,
+                   const Runtime& runtime, Mesh& mesh, ParameterStore& parameters)
     : rank_of_stage_(program.rank_of_stage),
       parameters_(parameters),
       links_(program, runtime, mesh),
-      workspace_{.runtime = runtime} {
+      workspace_{.runtime = runtime, .peers = nn::Peers(runtime, mesh)} {
   for (int stage = 0; stage < program.stages(); ++stage) {
     if (rank_of_stage_[stage] != mesh.pipeline_rank()) continue;
-    stages_.try_emplace(stage, *model[stage], stage, program.stages(), workspace_);
+    stages_.try_emplace(stage, *model[stage], stage, program.stages(), model[stage]->can_defer(typical),
+                        workspace_);
   }
 }
 
 void Executor::run(std::span<const Action> actions, std::span<const nn::Microbatch> microbatches,
                    RandomKey random) {
   const c10::AutoGradMode with_graphs(true);
-  for (const Action& action : actions) perform(action, microbatches, random);
+  for (const Action& action : actions) {
+    *current_.lock() = action;
+    perform(action, microbatches, random);
+  }
+  current_.lock()->reset();
 }
 
 template <class Work>
@@ -41,38 +47,67 @@ void Executor::compute(Op op, const Action& action, const Work& work) {
 }
 
 void Executor::perform(const Action& action, std::span<const nn::Microbatch> microbatches, RandomKey random) {
-  Stage& stage = stages_.at(action.stage);
+  const int block = action.stage;
   const int microbatch = action.microbatch;
+  Stage& stage = stages_.at(block);
   switch (action.op) {
     case Op::Forward:
+      parameters_.bind_weights(block);
       return compute(action.op, action, [&] { stage.forward(microbatch, microbatches[microbatch], random); });
     case Op::Forget:
       return compute(action.op, action, [&] { stage.forget(microbatch); });
     case Op::Recompute:
+      parameters_.bind_weights(block);
       return compute(action.op, action, [&] { stage.recompute(microbatch); });
     case Op::Input:
-      return compute(action.op, action, [&] { stage.input_gradient(microbatch); });
+      parameters_.bind_weights(block);
+      return compute(action.op, action, [&] { stage.input_gradient(microbatch, /*weights_wait=*/true); });
     case Op::Weight:
-      return compute(action.op, action, [&] { stage.weight_gradient(); });
+      parameters_.bind_gradient(block);
+      compute(action.op, action, [&] { stage.weight_gradient(); });
+      return parameters_.unbind_gradient(block);
     case Op::Backward:
-      compute(Op::Input, action, [&] { stage.input_gradient(microbatch); });
-      return compute(Op::Weight, action, [&] { stage.own_weight_gradient(); });
+      parameters_.bind_weights(block);
+      parameters_.bind_gradient(block);
+      compute(Op::Input, action, [&] { stage.input_gradient(microbatch, /*weights_wait=*/false); });
+      compute(Op::Weight, action, [&] { stage.own_weight_gradient(); });
+      return parameters_.unbind_gradient(block);
     case Op::SendForward:
     case Op::SendBackward:
       return links_.send(rank_of_stage_[action.peer],
-                         workspace_.mailboxes.take({action.stage, action.peer, microbatch}));
+                         workspace_.mailboxes.take({block, action.peer, microbatch}));
     case Op::ReceiveForward:
     case Op::ReceiveBackward:
-      return workspace_.mailboxes.put({action.peer, action.stage, microbatch},
+      return workspace_.mailboxes.put({action.peer, block, microbatch},
                                       links_.receive(rank_of_stage_[action.peer]));
     case Op::Reduce:
-      return parameters_.reduce(action.stage);
+      return parameters_.reduce(block, /*last=*/microbatch < 0);
+    case Op::SwapIn:
+    case Op::SwapOut:
+      return swap(action, stage);
+  }
+}
+
+void Executor::swap(const Action& action, Stage& stage) {
+  const bool in = action.op == Op::SwapIn;
+  switch (action.cargo) {
+    case Cargo::Weights:
+      return in ? parameters_.gather(action.stage) : parameters_.release(action.stage);
+    case Cargo::Gradient:
+      return in ? parameters_.fetch_gradient(action.stage) : parameters_.park_gradient(action.stage);
+    case Cargo::Activations:
+      return in ? stage.fetch_activations(action.microbatch) : stage.park_activations(action.microbatch);
+    case Cargo::Operands:
+      return in ? stage.fetch_operands(action.microbatch) : stage.park_operands(action.microbatch);
+    case Cargo::None:
+      break;
   }
 }
 
 void Executor::discard() {
   workspace_.mailboxes.clear();
   for (auto& [index, stage] : stages_) stage.discard();
+  parameters_.release_all();
 }
 
 void Executor::finish_step() const {

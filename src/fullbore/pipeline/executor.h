@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "fullbore/base/guarded.h"
 #include "fullbore/nn/block.h"
 #include "fullbore/params/store.h"
 #include "fullbore/pipeline/links.h"
@@ -22,12 +24,12 @@ struct Record {
   int64_t saved_bytes;  // What it added to the rank's saved tensors.
 };
 
-// Runs a rank's part of any lowered program that has its transfers.
+// Runs a rank's part of any lowered program that has its transfers, reductions and swaps of weights.
 class Executor {
  public:
   // Collective. Later programs must place the blocks as this one does.
-  Executor(const nn::Model& model, const schedule::Program& program, const Runtime& runtime, Mesh& mesh,
-           ParameterStore& parameters);
+  Executor(const nn::Model& model, const nn::Microbatch& typical, const schedule::Program& program,
+           const Runtime& runtime, Mesh& mesh, ParameterStore& parameters);
 
   // A step's actions may come in several calls. `random` is the step's key.
   void run(std::span<const schedule::Action> actions, std::span<const nn::Microbatch> microbatches,
@@ -39,6 +41,9 @@ class Executor {
 
   nn::StepLoss& loss() { return workspace_.loss; }
   Links& links() { return links_; }
+  nn::Peers& peers() { return workspace_.peers; }
+  // The action under way, or the one that failed. Any thread may ask.
+  std::optional<schedule::Action> current() const { return *current_.lock(); }
   double seconds_waited() const { return workspace_.mailboxes.seconds_waited(); }
 
   // While recording, a GPU is waited for after each action.
@@ -48,6 +53,7 @@ class Executor {
  private:
   void perform(const schedule::Action& action, std::span<const nn::Microbatch> microbatches,
                RandomKey random);
+  void swap(const schedule::Action& action, Stage& stage);
 
   // Runs the work, and records it as `op`.
   template <class Work>
@@ -58,6 +64,7 @@ class Executor {
   Links links_;
   Workspace workspace_;
   std::map<int, Stage> stages_;
+  Guarded<std::optional<schedule::Action>> current_;
   bool recording_ = false;
   std::vector<Record> records_;
 };

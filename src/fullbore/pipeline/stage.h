@@ -1,6 +1,8 @@
 #pragma once
 
+#include <deque>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "fullbore/nn/block.h"
@@ -11,6 +13,7 @@ namespace fullbore::pipeline {
 // What the stages of a rank share.
 struct Workspace {
   const Runtime& runtime;
+  nn::Peers peers;
   SavedTensors saved;
   nn::StepLoss loss;
   Mailboxes mailboxes;
@@ -20,18 +23,28 @@ struct Workspace {
 // queue of weight gradients between I and W.
 class Stage {
  public:
-  Stage(nn::Block& block, int index, int stages, Workspace& workspace)
-      : block_(block), index_(index), is_last_(index == stages - 1), workspace_(workspace) {}
+  Stage(nn::Block& block, int index, int stages, bool can_defer, Workspace& workspace)
+      : block_(block),
+        index_(index),
+        is_last_(index == stages - 1),
+        can_defer_(can_defer),
+        workspace_(workspace) {}
 
   // `random` is the step's key.
   void forward(int microbatch, const nn::Microbatch& data, RandomKey random);
   // Drops the graph but for its inputs, from which recompute() builds it again.
   void forget(int microbatch);
   void recompute(int microbatch);
-  void input_gradient(int microbatch);
+  void input_gradient(int microbatch, bool weights_wait);
   void weight_gradient();
-  // Of the latest input_gradient(), ahead of those that wait.
+  // Of an input_gradient() whose weights do not wait, ahead of those that do.
   void own_weight_gradient();
+
+  // These only start the move. See schedule::Cargo.
+  void park_activations(int microbatch);
+  void fetch_activations(int microbatch) const;
+  void park_operands(int microbatch) const;
+  void fetch_operands(int microbatch) const;
 
   // Undoes the forwards of a step that has had no backward.
   void discard() { graphs_.clear(); }
@@ -42,9 +55,11 @@ class Stage {
     nn::Pass pass;
     nn::Tensors inputs;
     nn::Tensor root;
-    std::vector<Saved> kept;  // The inputs again, which makes them count as saved.
+    std::vector<Saved> saved;
+    std::vector<std::pair<Saved, bool>> kept_inputs;  // Once forgotten. Each says if it needs a gradient.
   };
 
+  const nn::WeightGradientQueue::Entry& entry_of(int microbatch) const;
   bool is_first() const { return index_ == 0; }
   Address inbound(int microbatch) const { return {index_ - 1, index_, microbatch}; }
   Address outbound(int microbatch) const { return {index_, index_ + 1, microbatch}; }
@@ -52,8 +67,10 @@ class Stage {
   nn::Block& block_;
   int index_;
   bool is_last_;
+  bool can_defer_;
   Workspace& workspace_;
   nn::WeightGradientQueue queue_;
+  std::deque<int> waiting_;  // The microbatches of its entries.
   std::map<int, Graph> graphs_;
 };
 

@@ -32,7 +32,10 @@ Tensor expect_gradients(Mailboxes& mailboxes, const Address& address, const Tens
 }
 
 Tensors receive(Mailboxes& mailboxes, const Address& address) {
-  Tensors tensors = mailboxes.take(address);
+  return return_gradients(mailboxes, address, mailboxes.take(address));
+}
+
+Tensors return_gradients(Mailboxes& mailboxes, const Address& address, Tensors tensors) {
   std::vector<size_t> places;
   Tensors differentiable;
   for (size_t place = 0; place < tensors.size(); ++place) {

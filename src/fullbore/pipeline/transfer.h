@@ -17,6 +17,9 @@ nn::Tensor expect_gradients(Mailboxes& mailboxes, const Address& address, const 
 // Waits for the tensors. Their backward sends their gradients back.
 nn::Tensors receive(Mailboxes& mailboxes, const Address& address);
 
+// That backward alone, for tensors that were received before and have been kept.
+nn::Tensors return_gradients(Mailboxes& mailboxes, const Address& address, nn::Tensors tensors);
+
 // Completes the receiver's backward. The sender always waits for an answer, so where the backward never
 // reached the received tensors, this tells it that there are no gradients.
 void ensure_answer(Mailboxes& mailboxes, const Address& address);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <map>
-#include <span>
+#include <utility>
 
 #include "fullbore/base/error.h"
 #include "fullbore/schedule/dataflow.h"
@@ -14,12 +14,12 @@ namespace {
 // How many messages of a channel have their receives posted beyond the one that the rank needs now.
 constexpr size_t kReceivesAhead = 2;
 
-void group_trailing_weights(std::vector<Action>& actions) {
+void group_trailing_weights(std::vector<Action>& actions, const std::set<int>& tied) {
   auto first = actions.end();
   while (first != actions.begin() && std::prev(first)->op == Op::Weight) --first;
-  std::multimap<int, Action, std::greater<>> by_stage;  // Keeps the order within a stage.
-  for (const Action& weight : std::span(first, actions.end())) by_stage.emplace(weight.stage, weight);
-  for (const auto& [stage, weight] : by_stage) *first++ = weight;
+  std::ranges::stable_sort(first, actions.end(), std::greater<>(), [&](const Action& weight) {
+    return std::pair(tied.contains(weight.stage), weight.stage);
+  });
 }
 
 bool is_backward_of(const Action& backward, const Action& forward) {
@@ -81,7 +81,7 @@ Inboxes plan_inboxes(const Program& program, const Dataflow& flow) {
 
 }  // namespace
 
-Program lower(const Program& program, const std::vector<int>& stage_of_block) {
+Program lower(const Program& program, const std::vector<int>& stage_of_block, const std::set<int>& tied) {
   FULLBORE_ASSERT(!stage_of_block.empty() && std::ranges::is_sorted(stage_of_block) &&
                       stage_of_block.front() >= 0 && stage_of_block.back() < program.stages(),
                   "blocks must go to the ", program.stages(), " stages in order, not to ",
@@ -102,9 +102,21 @@ Program lower(const Program& program, const std::vector<int>& stage_of_block) {
       for (const int block : blocks) actions.push_back({action.op, block, action.microbatch});
       if (action.op != Op::Forward) std::reverse(actions.end() - std::ssize(blocks), actions.end());
     }
-    group_trailing_weights(actions);
+    group_trailing_weights(actions, tied);
   }
   return lowered;
+}
+
+Program join_backward(Program program, const std::set<int>& stages) {
+  for (std::vector<Action>& actions : program.actions) {
+    std::erase_if(actions, [&](const Action& action) {
+      return action.op == Op::Weight && stages.contains(action.stage);
+    });
+    for (Action& action : actions) {
+      if (action.op == Op::Input && stages.contains(action.stage)) action.op = Op::Backward;
+    }
+  }
+  return program;
 }
 
 Program add_recomputation(Program program) {
@@ -125,14 +137,17 @@ Program add_recomputation(Program program) {
   return program;
 }
 
-Program add_reductions(Program program) {
+Program add_reductions(Program program, bool each_microbatch) {
   std::vector<int> gradients(program.stages());
   for (std::vector<Action>& actions : program.actions) {
     std::vector<Action> rewritten;
     for (const Action& action : actions) {
       rewritten.push_back(action);
-      if (computes_weight_gradient(action.op) && ++gradients[action.stage] == program.microbatches) {
+      if (!computes_weight_gradient(action.op)) continue;
+      if (++gradients[action.stage] == program.microbatches) {
         rewritten.push_back({Op::Reduce, action.stage});
+      } else if (each_microbatch) {
+        rewritten.push_back({Op::Reduce, action.stage, action.microbatch});
       }
     }
     actions = std::move(rewritten);
@@ -167,7 +182,8 @@ Phases split_opening(const Program& with_transfers) {
   std::vector<bool> sent_in_opening(flow.messages());
   const std::vector<int> ran = flow.run([&](int, const Action& action) {
     if (action.op == Op::SendForward) sent_in_opening[flow.message_of(action)] = true;
-    return action.op == Op::Forward || action.op == Op::Forget || is_transfer(action.op);
+    return action.op == Op::Forward || action.op == Op::Forget || is_transfer(action.op) ||
+           action.cargo == Cargo::Weights || action.cargo == Cargo::Activations;
   });
 
   // A receive goes where its send is. Those sends begin their channels, so no channel's order changes.
@@ -182,6 +198,17 @@ Phases split_opening(const Program& with_transfers) {
     }
   }
   return phases;
+}
+
+std::optional<Action> first_reordered_gradient(const Program& program) {
+  std::vector<int> gradients(program.stages());
+  for (const std::vector<Action>& actions : program.actions) {
+    for (const Action& action : actions) {
+      if (computes_weight_gradient(action.op) && action.microbatch != gradients[action.stage]++)
+        return action;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace fullbore::schedule

@@ -3,6 +3,8 @@
 #include <array>
 #include <utility>
 
+#include "fullbore/base/text.h"
+
 namespace fullbore::schedule {
 
 Program empty_chain(std::vector<int> rank_of_stage, int ranks, int microbatches) {
@@ -15,9 +17,32 @@ Program empty_chain(std::vector<int> rank_of_stage, int ranks, int microbatches)
 std::string to_string(const Action& action) {
   static constexpr std::array kNames = {"F",      "I",      "W",      "B",         "SEND_F",     "RECV_F",
                                         "SEND_B", "RECV_B", "FORGET", "RECOMPUTE", "REDUCE_GRAD"};
-  std::string text = std::to_string(action.stage) + kNames.at(static_cast<size_t>(action.op));
+  static constexpr std::array kSwapsIn = {"FETCH", "UNSHARD", "FETCH_GRAD", "FETCH_F", "FETCH_W"};
+  static constexpr std::array kSwapsOut = {"PARK", "RESHARD", "PARK_GRAD", "PARK_F", "PARK_W"};
+  const auto& swaps = action.op == Op::SwapIn ? kSwapsIn : kSwapsOut;
+  std::string text = std::to_string(action.stage);
+  text += is_swap(action.op) ? swaps.at(static_cast<size_t>(action.cargo))
+                             : kNames.at(static_cast<size_t>(action.op));
   if (action.microbatch >= 0) text += std::to_string(action.microbatch);
   return text;
+}
+
+std::string describe(const Action& action, const std::string& stage_name) {
+  static constexpr std::array kWords = {"the forward of",
+                                        "the input gradient of",
+                                        "the weight gradient of",
+                                        "the backward of",
+                                        "sending the output of",
+                                        "receiving the input of",
+                                        "sending the gradient of",
+                                        "receiving the gradient of",
+                                        "forgetting",
+                                        "recomputing",
+                                        "reducing the gradient of",
+                                        "fetching for",
+                                        "putting away for"};
+  return cat(to_string(action), " (", kWords.at(static_cast<size_t>(action.op)), " ", stage_name,
+             action.microbatch >= 0 ? cat(" on microbatch ", action.microbatch) : "", ")");
 }
 
 }  // namespace fullbore::schedule

@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -29,7 +30,22 @@ enum class Op : uint8_t {
 
   Forget,     // Drops what F saved, except the stage's inputs.
   Recompute,  // Runs F again from those inputs, and sends nothing.
-  Reduce,     // The stage's gradient is complete: starts its sum over the replicas. It has no microbatch.
+
+  // Starts to sum over the replicas what the stage has accumulated: one microbatch's gradient, or, without a
+  // microbatch, all that is left of the step's.
+  Reduce,
+
+  SwapIn,   // Starts to bring some cargo to the device. A rank waits when it computes on it.
+  SwapOut,  // Lets it go.
+};
+
+// What need not be on the device, whole, between its uses.
+enum class Cargo : uint8_t {
+  None,
+  Weights,      // Of a stage. Under ZeRO they are gathered.
+  Gradient,     // Of a stage, while it adds up over the microbatches.
+  Activations,  // Of a stage and microbatch, between F and I.
+  Operands,     // Of a stage and microbatch, between I and W.
 };
 
 struct Action {
@@ -37,6 +53,7 @@ struct Action {
   int stage;
   int microbatch = -1;
   int peer = -1;  // The stage at the other end of a transfer.
+  Cargo cargo = Cargo::None;
 
   auto operator<=>(const Action&) const = default;
 };
@@ -54,6 +71,7 @@ struct Program {
   std::vector<int> rank_of_stage;
   std::vector<Edge> edges;                   // Generators make a chain; an edge may also skip stages.
   std::vector<std::vector<Action>> actions;  // By rank, in the order in which they run.
+  std::set<int> lookup_stages;               // They only look rows up, so their backward reads no weights.
 
   int ranks() const { return static_cast<int>(actions.size()); }
   int stages() const { return static_cast<int>(rank_of_stage.size()); }
@@ -65,13 +83,17 @@ constexpr bool is_compute(Op op) { return op <= Op::Backward; }
 constexpr bool is_send(Op op) { return op == Op::SendForward || op == Op::SendBackward; }
 constexpr bool is_receive(Op op) { return op == Op::ReceiveForward || op == Op::ReceiveBackward; }
 constexpr bool is_transfer(Op op) { return is_send(op) || is_receive(op); }
+constexpr bool is_swap(Op op) { return op == Op::SwapIn || op == Op::SwapOut; }
 constexpr bool computes_input_gradient(Op op) { return op == Op::Input || op == Op::Backward; }
 constexpr bool computes_weight_gradient(Op op) { return op == Op::Weight || op == Op::Backward; }
 
 // A program with no actions yet, in which each stage feeds the next.
 Program empty_chain(std::vector<int> rank_of_stage, int ranks, int microbatches);
 
-// In the notation of PyTorch's schedule files: 2F0, 2SEND_F0, 2REDUCE_GRAD.
+// In the notation of PyTorch's schedule files: 2F0, 2SEND_F0, 2REDUCE_GRAD, 2UNSHARD.
 std::string to_string(const Action& action);
+
+// The same, and in words: "2F0 (the forward of mlp.0 on microbatch 0)".
+std::string describe(const Action& action, const std::string& stage_name);
 
 }  // namespace fullbore::schedule

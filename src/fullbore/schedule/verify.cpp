@@ -8,6 +8,7 @@
 
 #include "fullbore/base/error.h"
 #include "fullbore/schedule/dataflow.h"
+#include "fullbore/schedule/swaps.h"
 
 namespace fullbore::schedule {
 namespace {
@@ -46,6 +47,7 @@ class Ledger {
 
   void enter(int rank, const Action& action) {
     check_place(rank, action);
+    if (is_swap(action.op)) return;
     if (action.op == Op::Reduce) {
       enter_reduction(rank, action);
     } else if (is_transfer(action.op)) {
@@ -128,7 +130,8 @@ class Ledger {
     if (program_.rank_of_stage[action.stage] != rank) {
       refuse(rank, action, "belongs on rank ", program_.rank_of_stage[action.stage]);
     }
-    if (action.op != Op::Reduce && !in_range(action.microbatch, program_.microbatches)) {
+    const bool for_whole_stage = action.microbatch == -1 && (action.op == Op::Reduce || is_swap(action.op));
+    if (!for_whole_stage && !in_range(action.microbatch, program_.microbatches)) {
       refuse(rank, action, "names no microbatch: there are ", program_.microbatches);
     }
   }
@@ -177,6 +180,11 @@ class Ledger {
   void enter_reduction(int rank, const Action& action) {
     Stage& stage = stages_[action.stage];
     if (stage.reduced) refuse(rank, action, "is started twice");
+    if (action.microbatch >= 0) {
+      if (stage.progress[action.microbatch] != Progress::Done)
+        refuse(rank, action, "comes before its gradient");
+      return;
+    }
     if (std::ranges::count(stage.progress, Progress::Done) < program_.microbatches) {
       refuse(rank, action, "comes before the stage's last weight gradient");
     }
@@ -222,6 +230,24 @@ void check_channels(const Program& program, const Dataflow& flow) {
   }
 }
 
+void check_swaps(const Program& program, int rank, Cargo cargo) {
+  const std::vector<Action>& actions = program.actions[rank];
+  if (std::ranges::count(actions, cargo, &Action::cargo) == 0) return;
+  std::set<Action> present;  // As the swaps that bring them.
+  for (const Action& action : actions) {
+    const Use use = use_of(cargo, action, program);
+    if (use == Use::None && action.cargo != cargo) continue;
+    const Action fetch = swap_for(Op::SwapIn, cargo, action);
+    if (action.op == Op::SwapIn || use == Use::Creates) {
+      if (!present.insert(fetch).second) refuse(rank, action, "brings what is there already");
+    } else if (!present.contains(fetch)) {
+      refuse(rank, action, "needs ", to_string(fetch), " before it");
+    }
+    if (action.op == Op::SwapOut || use == Use::Ends) present.erase(fetch);
+  }
+  if (!present.empty()) refuse(rank, swap_for(Op::SwapOut, cargo, *present.begin()), "is missing");
+}
+
 void check_progress(const Program& program, const Dataflow& flow) {
   constexpr size_t kMostRanksNamed = 8;
   const std::vector<int> ran = flow.run([](int, const Action&) { return true; });
@@ -243,6 +269,9 @@ void verify(const Program& program) {
     for (const Action& action : program.actions[rank]) ledger.enter(rank, action);
   }
   ledger.check_complete();
+  for (int rank = 0; rank < program.ranks(); ++rank) {
+    for (const Cargo cargo : kCargoes) check_swaps(program, rank, cargo);
+  }
   check_channels(program, flow);
   check_progress(program, flow);
 }

@@ -6,7 +6,8 @@
 namespace fullbore::schedule {
 
 // Throws a UserError that names the rank and the action unless the program does all of a step's work exactly
-// once and cannot deadlock. A program has either all of its transfers or none, and likewise its reductions.
+// once and cannot deadlock. A program has either all of its transfers or none, and likewise its reductions
+// and the swaps of each cargo.
 //
 // Transfers are held to what NCCL can do. Each ordered pair of ranks has one channel without tags, on which
 // the k-th send meets the k-th receive. Posting never blocks, a send completes only once its receive is

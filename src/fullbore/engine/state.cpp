@@ -1,0 +1,110 @@
+#include "fullbore/engine/state.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
+
+#include <ranges>
+
+#include "fullbore/base/error.h"
+
+namespace fullbore {
+
+State::State(ParameterStore& parameters, AdamW& optimizer, Group everyone, at::ScalarType dtype)
+    : optimizer_(optimizer), everyone_(std::move(everyone)), dtype_(dtype) {
+  for (HeldUnit& held : parameters.units()) {
+    for (const Piece& piece : held.pieces) {
+      const std::string& name = piece.parameter->spec().name;
+      FULLBORE_ASSERT(places_.try_emplace({name, piece.elements.begin}, Place{&held, &piece}).second,
+                      "Two parameters are called ", name);
+    }
+  }
+}
+
+void State::load(const ParameterValues& weights) {
+  const Parameter* loaded = nullptr;
+  at::Tensor values;
+  for (const auto& [held, piece] : places_ | std::views::values) {
+    if (std::exchange(loaded, piece->parameter) != piece->parameter) {
+      values.reset();
+      values = piece->parameter->spec().slice().of(weights(*piece->parameter)).flatten();
+    }
+    const at::Tensor master = at::zeros({piece->padded.size()}, at::kFloat);
+    master.narrow(0, 0, piece->elements.size()).copy_(piece->elements.in(values));
+    optimizer_.write(*held, *piece, {.master = master});
+  }
+}
+
+std::vector<Region> State::regions(Purpose purpose) const {
+  std::vector<Region> regions;
+  for (const auto& [held, piece] : places_ | std::views::values) {
+    if (purpose == Purpose::Save && !piece->primary) continue;
+    const ParameterSpec& spec = piece->parameter->spec();
+    regions.push_back(
+        {spec.name, spec.shape, spec.slice(), piece->elements.begin, piece->elements.size(), spec.frozen});
+  }
+  return regions;
+}
+
+PlainState State::read(const Region& region) const {
+  const auto& [held, piece] = places_.at({region.name, region.offset});
+  return optimizer_.read(*held, *piece);
+}
+
+void State::write(const Region& region, const PlainState& state) {
+  const auto& [held, piece] = places_.at({region.name, region.offset});
+  optimizer_.write(*held, *piece, state);
+}
+
+at::Tensor State::values_of(const Place& place, Part part) const {
+  const auto& [held, piece] = place;
+  const at::Tensor padded = part == Part::Weight   ? held->weights.at(piece->padded)
+                            : part == Part::Master ? optimizer_.read(*held, *piece).master
+                                                   : held->gradient.value().at(piece->padded);
+  return padded.narrow(0, 0, piece->elements.size());
+}
+
+// A rank's primary pieces of a parameter are one run of its slice. It tells which, and then sends them.
+at::Tensor State::gather(const Parameter& parameter, Part part) const {
+  const ParameterSpec& spec = parameter.spec();
+  const at::ScalarType type = part == Part::Weight ? dtype_ : at::kFloat;
+  std::vector<Place> own;
+  for (const auto& [key, place] : std::ranges::subrange(places_.lower_bound({spec.name, 0}),
+                                                        places_.upper_bound({spec.name, INT64_MAX}))) {
+    if (place.piece->primary) own.push_back(place);
+  }
+  const Extent run =
+      own.empty() ? Extent{} : Extent{own.front().piece->elements.begin, own.back().piece->elements.end};
+  const auto copy_own = [&](const at::Tensor& flat) {
+    for (const Place& place : own) place.piece->elements.in(flat, run).copy_(values_of(place, part));
+    return flat;
+  };
+
+  const Slice slice = spec.slice();
+  const at::Tensor offers =
+      everyone_.all_gather(at::tensor({slice.begin, slice.end, run.begin, run.end}, at::kLong));
+  if (everyone_.rank() != 0) {
+    if (!run.empty()) everyone_.send(copy_own(at::empty({run.size()}, type)), 0);
+    return {};
+  }
+  std::map<Slice, at::Tensor> slices;
+  for (int rank = 0; rank < everyone_.size(); ++rank) {
+    const int64_t* offer = offers[rank].const_data_ptr<int64_t>();
+    const Slice theirs{slice.dim, offer[0], offer[1]};
+    const Extent elements{offer[2], offer[3]};
+    if (elements.empty()) continue;
+    if (!slices.contains(theirs)) slices[theirs] = at::empty(theirs.shape_in(spec.shape), type);
+    const at::Tensor landing = elements.in(slices[theirs].view(-1));
+    if (rank == 0) {
+      copy_own(landing);
+    } else {
+      everyone_.receive(landing, rank);
+    }
+  }
+  if (slices.size() == 1) return slices.begin()->second;
+  at::Tensor whole = at::empty(spec.shape, type);
+  for (const auto& [theirs, values] : slices) theirs.of(whole).copy_(values);
+  return whole;
+}
+
+}  // namespace fullbore

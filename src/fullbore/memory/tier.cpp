@@ -1,0 +1,128 @@
+#include "fullbore/memory/tier.h"
+
+#include <ATen/ops/empty.h>
+
+namespace fullbore {
+namespace {
+
+// A tensor holds its memory until it is stored, so a tier that falls behind must hold the device up.
+constexpr int64_t kMaxBacklogBytes = 64 << 20;
+
+std::span<std::byte> memory_of(const at::Tensor& tensor) {
+  return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
+}
+
+}  // namespace
+
+struct Tier::Copy {
+  Copy(Tier& tier, const at::Tensor& like)
+      : tier(tier),
+        sizes(like.sizes()),
+        type(like.scalar_type()),
+        bytes(static_cast<int64_t>(like.nbytes())),
+        file(tier.file_),
+        offset(file ? file->take(bytes) : 0) {}
+  Copy(const Copy&) = delete;
+  Copy& operator=(const Copy&) = delete;
+  ~Copy() {
+    if (file) file->give_back(offset, bytes);
+  }
+
+  void write(const at::Tensor& tensor) {
+    if (file) return file->write(offset, memory_of(tensor));
+    pinned =
+        at::empty(sizes, at::TensorOptions(type).pinned_memory(true)).copy_(tensor, /*non_blocking=*/true);
+  }
+
+  void read(const at::Tensor& tensor) const {
+    if (file) return file->read(offset, memory_of(tensor));
+    tensor.copy_(pinned, /*non_blocking=*/true);
+  }
+
+  Tier& tier;
+  at::DimVector sizes;
+  at::ScalarType type;
+  int64_t bytes;
+  std::shared_ptr<ScratchFile> file;
+  int64_t offset;
+  at::Tensor pinned;
+  Event written;
+};
+
+Tier::Tier(Pool pool, const std::filesystem::path& folder, std::chrono::microseconds max_delay)
+    : pool_(std::move(pool)),
+      file_(device().is_cpu() ? std::make_shared<ScratchFile>(folder) : nullptr),
+      stores_(device(), max_delay),
+      loads_(device(), max_delay) {}
+
+std::shared_ptr<Tier::Copy> Tier::store(at::Tensor tensor, Event ready) {
+  limit_backlog();
+  auto copy = std::make_shared<Copy>(*this, tensor);
+  copy->written = stores_.enqueue([copy, tensor = std::move(tensor), ready = std::move(ready)] {
+    ready.wait();
+    claim(tensor);
+    copy->write(tensor);
+  });
+  backlog_.emplace_back(copy->written, copy->bytes);
+  backlog_bytes_ += copy->bytes;
+  return copy;
+}
+
+// This is also where a store that has failed shows first.
+void Tier::limit_backlog() {
+  while (!backlog_.empty()) {
+    const auto& [written, bytes] = backlog_.front();
+    // A GPU's event is ready once its copy is queued, and waiting for it would hold up the device.
+    if (backlog_bytes_ <= kMaxBacklogBytes && !(file_ && written.ready())) return;
+    written.wait();
+    backlog_bytes_ -= bytes;
+    backlog_.pop_front();
+  }
+}
+
+std::pair<at::Tensor, Event> Tier::load(std::shared_ptr<Copy> copy) {
+  const at::Tensor tensor = pool_.empty(copy->sizes, copy->type);
+  return {tensor, loads_.enqueue([copy = std::move(copy), tensor] {
+            copy->written.wait();
+            claim(tensor);
+            copy->read(tensor);
+          })};
+}
+
+void Swappable::swap_out(Tier& tier) {
+  if (!tensor_.defined()) return;
+  copy_.reset();  // First, so that the new copy can take its room.
+  copy_ = tier.store(std::exchange(tensor_, {}), std::exchange(ready_, {}));
+}
+
+void Swappable::swap_in() {
+  if (!tensor_.defined() && copy_) std::tie(tensor_, ready_) = copy_->tier.load(copy_);
+}
+
+void Swappable::put_back() {
+  if (copy_) tensor_.reset();
+}
+
+const at::Tensor& Swappable::get() {
+  swap_in();
+  std::exchange(ready_, {}).wait();
+  return tensor_;
+}
+
+std::pair<at::Tensor, Event> Swappable::get_later() {
+  swap_in();
+  return {tensor_, ready_};
+}
+
+Event Swappable::use_on(Stream& stream, std::function<void(const at::Tensor&)> task) {
+  swap_in();
+  copy_.reset();
+  ready_ = stream.enqueue([task = std::move(task), tensor = tensor_, ready = ready_] {
+    ready.wait();
+    claim(tensor);
+    task(tensor);
+  });
+  return ready_;
+}
+
+}  // namespace fullbore
