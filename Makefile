@@ -9,7 +9,8 @@ INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings whe
 	--config-settings editable.mode=inplace --editable
 CPP_FILES = $(shell find src tests benchmarks examples python/bindings -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-slow lint format bench bench-optimizer bench-schedules sanitize check-install gpu-deps gpu-check clean
+.PHONY: build demo test test-slow lint format sanitize check-install gpu-deps gpu-check clean
+.PHONY: bench bench-zero bench-tensor bench-offload bench-optimizer bench-schedules
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -45,6 +46,16 @@ format: .venv/.linters
 
 bench: build
 	$(BIN)/python -u benchmarks/train_speed.py $(BENCH)
+
+bench-zero: build
+	for model in small 135m; do $(BIN)/python -u benchmarks/train_speed.py --model $$model --heat 2 \
+		--only fullbore-zero-3,torch-fsdp2,torch-fsdp2-compile $(BENCH) || exit; done
+
+bench-tensor: build
+	$(BIN)/python -u benchmarks/train_speed.py --only fullbore-tp,fullbore-sp,torch-tp,torch-tp-compile,torch-sp $(BENCH)
+
+bench-offload: build
+	$(BIN)/python benchmarks/offload_memory.py $(BENCH)
 
 bench-optimizer: build
 	$(BIN)/python benchmarks/optimizer_speed.py

@@ -22,6 +22,9 @@ FULLBORE_LAYOUTS = {
     "interleaved": ["--pp=2", "--schedule=interleaved"],
     "dp": ["--dp=2"],
     "1": [],
+    "zero-3": ["--dp=2", "--zero=3"],
+    "tp": ["--tp=2"],
+    "sp": ["--tp=2", "--sp"],
 }
 # glibc would hand PyTorch's large tensors back to the kernel, and fault them in again at every step.
 PEER_ENVIRONMENT = {
@@ -43,6 +46,11 @@ class Contestant:
     @property
     def ranks(self) -> int:
         return 1 if self.layout == "1" else 2
+
+    @property
+    def replicas(self) -> int:
+        """Among which a step's batch is divided."""
+        return 2 if self.layout in ("dp", "zero-3", "fsdp2") else 1
 
     @property
     def name(self) -> str:
@@ -81,10 +89,10 @@ class Runner:
         self._signal(signal.SIGSTOP)
         return (time.perf_counter() - start) / steps
 
-    def peak_memory(self) -> int:
-        """Summed over the ranks."""
+    def peak_memory(self) -> list[int]:
+        """By rank."""
         last = (self._out / "metrics.jsonl").read_text().splitlines()[-1]
-        return int(sum(json.loads(last)["peak_memory_bytes"]))
+        return list(json.loads(last)["peak_memory_bytes"])
 
     def close(self) -> None:
         self._signal(signal.SIGKILL)

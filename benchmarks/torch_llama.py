@@ -46,10 +46,11 @@ class Head(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.norm = nn.RMSNorm(shape.hidden, eps=1e-6)
-        self.weight = nn.Parameter(torch.empty(shape.vocabulary, shape.hidden))
+        self.out = nn.Linear(shape.hidden, shape.vocabulary, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(self.norm(x), self.weight)
+        logits: Tensor = self.out(self.norm(x))
+        return logits
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -60,7 +61,7 @@ def make_blocks(shape: Shape) -> list[nn.Module]:
     torch.manual_seed(0)
     embedding, head = nn.Embedding(shape.vocabulary, shape.hidden), Head(shape)
     if shape.tied:
-        head.weight = embedding.get_parameter("weight")
+        head.out.weight = embedding.weight
     layers = [kind(shape) for _ in range(shape.layers) for kind in (Attention, Mlp)]
     blocks: list[nn.Module] = [embedding, *layers, head]
     for parameter in nn.ModuleList(blocks).parameters():

@@ -13,8 +13,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import loss_parallel
 
 import torch_llama
+import torch_sharding
 from shapes import SEQUENCE, SHAPES
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -25,25 +29,65 @@ class Replica:
 
     def __init__(self, args: argparse.Namespace, blocks: list[nn.Module], loss: Loss) -> None:
         self.args, self.loss = args, loss
-        self.model: Any = nn.Sequential(*blocks)
-        if args.ranks > 1:
-            self.model = nn.parallel.DistributedDataParallel(self.model, gradient_as_bucket_view=True)
-        self.parameters = list(self.model.parameters())
+        self.model: Any = self.assemble(blocks)
+        self.parameters: list[Any] = list(self.model.parameters())
+
+    def assemble(self, blocks: list[nn.Module]) -> nn.Module:
+        model = nn.Sequential(*blocks)
+        if self.args.ranks == 1:
+            return model
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def backward(self, batch: Tensor) -> Tensor:
-        microbatches = torch.split(batch.chunk(self.args.ranks)[self.args.rank], self.args.micro_batch)
-        total = batch.new_zeros((), dtype=torch.float32)
+        return self.accumulate(batch.chunk(self.args.ranks)[self.args.rank])
+
+    def accumulate(self, sequences: Tensor) -> Tensor:
+        """Returns the rank's share of the loss."""
+        microbatches = torch.split(sequences, self.args.micro_batch)
+        total = sequences.new_zeros((), dtype=torch.float32)
         for microbatch in microbatches:
-            reduces = self.args.ranks == 1 or microbatch is microbatches[-1]
-            with contextlib.nullcontext() if reduces else self.model.no_sync():
+            waits = self.args.layout == "dp" and microbatch is not microbatches[-1]
+            with self.model.no_sync() if waits else contextlib.nullcontext():
                 with autocast(self.args):
                     loss = self.loss(self.model(microbatch[:, :-1]), microbatch[:, 1:]) / len(microbatches)
                 torch.autograd.backward(loss)
-            total += loss.detach()
+            total += local(loss.detach())
         return total.div_(self.args.ranks)
 
     def gradient_norm(self) -> Tensor:
         return nn.utils.get_total_norm([parameter.grad for parameter in self.parameters], foreach=True)
+
+
+class FullySharded(Replica):
+    """FSDP2."""
+
+    def assemble(self, blocks: list[nn.Module]) -> nn.Module:
+        return torch_sharding.shard_fully(blocks, SHAPES[self.args.model], mesh_of(self.args))
+
+    def gradient_norm(self) -> Tensor:
+        return norm_over_ranks([local(parameter.grad) for parameter in self.parameters])
+
+
+class TensorParallel(Replica):
+    """DTensor's tensor parallelism, with or without its sequence parallelism."""
+
+    def assemble(self, blocks: list[nn.Module]) -> nn.Module:
+        shape, by_sequence = SHAPES[self.args.model], self.args.layout == "sp"
+        return torch_sharding.split_tensors(blocks, shape, mesh_of(self.args), by_sequence=by_sequence)
+
+    def backward(self, batch: Tensor) -> Tensor:
+        with loss_parallel():
+            loss = self.accumulate(batch)
+        # Each rank's norms saw only its own tokens. DTensor would sum their gradients at every use.
+        for parameter in self.parameters:
+            if isinstance(parameter, DTensor) and isinstance(parameter.grad, DTensor):
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        return loss
+
+    def gradient_norm(self) -> Tensor:
+        # Matrices are split, and every rank has the whole of each norm.
+        counted = [p for p in self.parameters if self.args.rank == 0 or p.dim() == 2]
+        return norm_over_ranks([local(parameter.grad) for parameter in counted])
 
 
 class Pipeline:
@@ -86,10 +130,32 @@ class Pipeline:
         return sum((loss.detach() for loss in losses), batch.new_zeros((), dtype=torch.float32))
 
     def gradient_norm(self) -> Tensor:
-        counted = [p.grad for p in self.parameters if self.args.rank == 0 or p is not self.twin]
-        square = nn.utils.get_total_norm(counted, foreach=True) ** 2
-        dist.all_reduce(square)
-        return square.sqrt()
+        return norm_over_ranks([p.grad for p in self.parameters if self.args.rank == 0 or p is not self.twin])
+
+
+TRAINERS: dict[str, type[Replica | Pipeline]] = {
+    "1": Replica,
+    "dp": Replica,
+    "fsdp2": FullySharded,
+    "tp": TensorParallel,
+    "sp": TensorParallel,
+    "1f1b": Pipeline,
+    "zb-v": Pipeline,
+}
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def norm_over_ranks(gradients: list[Tensor]) -> Tensor:
+    square = nn.utils.get_total_norm(gradients, foreach=True) ** 2
+    dist.all_reduce(square)
+    return square.sqrt()
+
+
+def mesh_of(args: argparse.Namespace) -> DeviceMesh:
+    return init_device_mesh(args.device.type, (args.ranks,))
 
 
 def autocast(args: argparse.Namespace) -> torch.autocast:
@@ -101,11 +167,12 @@ def make_trainer(args: argparse.Namespace) -> Replica | Pipeline:
         blocks = torch_llama.make_blocks(SHAPES[args.model])
     loss: Loss = torch_llama.cross_entropy
     if args.compile:
+        if TRAINERS[args.layout] is not TensorParallel:  # Compiled, `loss_parallel` gives a wrong loss.
+            loss = torch.compile(loss, fullgraph=True, dynamic=False)
         # Block by block, so that like blocks share their code and DDP still overlaps its reductions.
-        loss = torch.compile(loss, fullgraph=True, dynamic=False)
         for block in blocks[1:]:
             block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
-    return (Pipeline if args.layout in ("1f1b", "zb-v") else Replica)(args, blocks, loss)
+    return TRAINERS[args.layout](args, blocks, loss)
 
 
 def make_optimizer(parameters: list[nn.Parameter]) -> torch.optim.AdamW:
@@ -128,7 +195,8 @@ def train(args: argparse.Namespace) -> Iterator[dict[str, float]]:
     ):
         loss = trainer.backward(batch.to(args.device))
         norm = trainer.gradient_norm()
-        nn.utils.clip_grads_with_norm_(trainer.parameters, 1.0, norm, foreach=True)
+        for group in optimizer.param_groups:  # One call cannot take both DTensors and plain ones.
+            nn.utils.clip_grads_with_norm_(group["params"], 1.0, norm, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         if args.ranks > 1:

@@ -25,12 +25,17 @@ from runners import FULLBORE_LAYOUTS, Contestant, Runner
 from shapes import SEQUENCE, SHAPES, Shape
 
 BATCHES_OF_DATA = 200
+PIPELINES = ("1f1b", "interleaved", "zb-v")
 CONTESTANTS = {
     contestant.name: contestant
     for contestant in [
         *(Contestant("fullbore", layout, dtype) for dtype in ("fp32", "bf16") for layout in FULLBORE_LAYOUTS),
+        *(
+            Contestant("torch", layout, compiled=c)
+            for layout in ("1", "dp", "1f1b", "fsdp2", "tp", "sp")
+            for c in (False, True)
+        ),
         # PyTorch cannot compile a split backward, so ZB-V has no compiled twin.
-        *(Contestant("torch", layout, compiled=c) for layout in ("1", "dp", "1f1b") for c in (False, True)),
         Contestant("torch", "zb-v"),
         *(Contestant("torch", layout, "bf16", compiled=c) for layout in ("1", "dp") for c in (False, True)),
     ]
@@ -40,23 +45,22 @@ CONTESTANTS = {
 @dataclasses.dataclass
 class Result:
     seconds: list[float] = dataclasses.field(default_factory=list)  # A step, by round.
-    leads: list[float] = dataclasses.field(
-        default_factory=list
-    )  # The pacer's speed over this one's, by round.
-    peak_memory: int = 0
+    leads: list[float] = dataclasses.field(default_factory=list)  # The pacer's speed over this one's.
+    peak_memory: list[int] = dataclasses.field(default_factory=list)  # By rank.
 
 
 def default_contestants(device: str) -> list[Contestant]:
     if device == "cuda":
         return [contestant for contestant in CONTESTANTS.values() if contestant.ranks == 1]
+    unsharded = [c for c in CONTESTANTS.values() if c.layout in ("1", "dp", *PIPELINES)]
     # On a CPU without bf16 products, one step of PyTorch in bf16 takes minutes.
-    return [c for c in CONTESTANTS.values() if c.dtype == "fp32" or c.name == "fullbore-zb-v-bf16"]
+    return [c for c in unsharded if c.dtype == "fp32" or c.name == "fullbore-zb-v-bf16"]
 
 
 def with_micro_batches(contestant: Contestant, shape: Shape, given: int | None) -> list[Contestant]:
     sizes = {given or 1}
-    if not given and contestant.is_peer and contestant.layout in ("1", "dp"):
-        sizes.add(shape.batch // contestant.ranks)
+    if not given and contestant.is_peer and contestant.layout not in PIPELINES:
+        sizes.add(shape.batch // contestant.replicas)
     return [dataclasses.replace(contestant, micro_batch=size) for size in sorted(sizes)]
 
 
@@ -94,7 +98,7 @@ def race(contestants: list[Contestant], args: argparse.Namespace, inputs: Path) 
 def print_table(results: dict[Contestant, Result], args: argparse.Namespace) -> None:
     shape = SHAPES[args.model]
     table = Table(f"{args.model} on {args.device}", box=box.MARKDOWN)
-    for heading in ("microbatch", "tokens/s", "GFLOP/s", "peak GiB", "pacer's lead", "range"):
+    for heading in ("microbatch", "tokens/s", "GFLOP/s", "peak GiB", "largest rank", "pacer's lead", "range"):
         table.add_column(heading, justify="right")
     for contestant, result in results.items():
         speed = shape.batch * SEQUENCE / statistics.median(result.seconds)
@@ -103,7 +107,8 @@ def print_table(results: dict[Contestant, Result], args: argparse.Namespace) -> 
             str(contestant.micro_batch),
             f"{speed:.0f}",
             f"{speed * shape.flop / 1e9:.0f}",
-            f"{result.peak_memory / 2**30:.2f}",
+            f"{sum(result.peak_memory) / 2**30:.2f}",
+            f"{max(result.peak_memory) / 2**30:.2f}",
             f"{statistics.median(result.leads):.2f}x",
             f"{min(result.leads):.2f}-{max(result.leads):.2f}",
         )
@@ -127,6 +132,10 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Contestant]]:
     if unknown := [name for name in names if name not in CONTESTANTS]:
         parser.error(f"unknown contestant {unknown[0]}")
     chosen = [CONTESTANTS[name] for name in dict.fromkeys(names)] or default_contestants(args.device)
+    if SHAPES[args.model].kv_heads % 2 and any(c.is_peer and c.layout in ("tp", "sp") for c in chosen):
+        parser.error(
+            f"PyTorch cannot split the {SHAPES[args.model].kv_heads} KV heads of {args.model} in two"
+        )
     return args, [
         entry for c in chosen for entry in with_micro_batches(c, SHAPES[args.model], args.micro_batch)
     ]
