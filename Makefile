@@ -49,7 +49,7 @@ bench: build
 
 bench-zero: build
 	for model in small 135m; do $(BIN)/python -u benchmarks/train_speed.py --model $$model --heat 2 \
-		--only fullbore-zero-3,torch-fsdp2,torch-fsdp2-compile $(BENCH) || exit; done
+		--only fullbore-zero-3,torch-fsdp2,torch-fsdp2-compile,torch-fsdp2-lean $(BENCH) || exit; done
 
 bench-tensor: build
 	$(BIN)/python -u benchmarks/train_speed.py --only fullbore-tp,fullbore-sp,torch-tp,torch-tp-compile,torch-sp $(BENCH)

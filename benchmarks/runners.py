@@ -27,12 +27,8 @@ FULLBORE_LAYOUTS = {
     "sp": ["--tp=2", "--sp"],
 }
 # glibc would hand PyTorch's large tensors back to the kernel, and fault them in again at every step.
-PEER_ENVIRONMENT = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +38,7 @@ class Contestant:
     dtype: str = "fp32"
     compiled: bool = False
     micro_batch: int = 1
+    lean: bool = False  # Without KEEP_FREED_MEMORY, which raises the peak.
 
     @property
     def ranks(self) -> int:
@@ -56,7 +53,7 @@ class Contestant:
     def name(self) -> str:
         layout = {"1": "eager", "dp": "ddp"}.get(self.layout, self.layout) if self.is_peer else self.layout
         name = f"{self.system}-{layout}{'-compile' * self.compiled}{'-bf16' * (self.dtype == 'bf16')}"
-        return name.replace("eager-compile", "compile")
+        return name.replace("eager-compile", "compile") + "-lean" * self.lean
 
     @property
     def is_peer(self) -> bool:
@@ -122,7 +119,10 @@ class Runner:
         self._processes += [
             subprocess.Popen(
                 [*command, f"--rank={rank}"],
-                env=os.environ | PEER_ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)},
+                env=os.environ
+                | LOOPBACK
+                | ({} if who.lean else KEEP_FREED_MEMORY)
+                | {"OMP_NUM_THREADS": str(threads)},
                 preexec_fn=functools.partial(take_cores, Place(rank, who.ranks, rank, who.ranks), threads),
                 stdout=subprocess.PIPE,
                 text=True,

@@ -35,6 +35,7 @@ CONTESTANTS = {
             for layout in ("1", "dp", "1f1b", "fsdp2", "tp", "sp")
             for c in (False, True)
         ),
+        Contestant("torch", "fsdp2", lean=True),
         # PyTorch cannot compile a split backward, so ZB-V has no compiled twin.
         Contestant("torch", "zb-v"),
         *(Contestant("torch", layout, "bf16", compiled=c) for layout in ("1", "dp") for c in (False, True)),
