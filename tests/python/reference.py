@@ -110,7 +110,7 @@ class ReferenceRun:
         assert whole_norm(errors) <= 1e-3 * whole_norm(updates)
         for name, error in errors.items():
             if name.endswith("c_attn.bias"):
-                # The keys' bias shifts all scores alike, so its gradient is rounding noise, which Adam magnifies.
+                # The keys' bias shifts all scores alike, so its gradient is noise, which Adam magnifies.
                 error.view(3, -1)[1] = 0
             assert error.norm() <= 1e-3 * updates[name].norm(), name
 

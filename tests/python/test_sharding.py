@@ -24,7 +24,7 @@ SHARDINGS = [
 
 
 def layouts(schedules_each):
-    """Each sharding at each depth. The other choices are dealt from shuffled decks, so each comes up often."""
+    """Each sharding at each depth. The other choices are dealt from shuffled decks."""
     draw = random.Random(0)
 
     def deck(cards):
