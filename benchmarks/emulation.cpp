@@ -37,14 +37,14 @@ void sleep_for(double seconds) {
 }
 
 // The W pass. Its input says for how long.
-void add_nothing(const kernels::Kernels&, const at::Tensor& input, const at::Tensor&, Parameter&) {
+void add_nothing(const Runtime&, const at::Tensor& input, const at::Tensor&, Parameter&) {
   sleep_for(input.item<double>());
 }
 
 class SleepingBlock : public nn::Block {
  public:
-  SleepingBlock(const schedule::StageCost& cost, bool last)
-      : Block("sleep"), cost_(cost), last_(last), parameter_(declare({.name = "weight", .shape = {1}})) {}
+  SleepingBlock(const std::string& name, const schedule::StageCost& cost, bool last)
+      : Block(name), cost_(cost), last_(last), parameter_(declare({.name = name, .shape = {1}})) {}
 
   nn::Tensors forward(const nn::Pass& pass, const nn::Tensors& inputs) override {
     const auto hold = [&](double bytes) {
@@ -104,10 +104,10 @@ void run_rank(const Case& test, const World& world) {
   at::set_num_threads(1);
   nn::Model model;
   for (int block = 1; block <= kRanks * test.chunks; ++block) {
-    model.push_back(std::make_unique<SleepingBlock>(test.block_cost(), block == kRanks * test.chunks));
+    model.push_back(std::make_unique<SleepingBlock>(std::to_string(block), test.block_cost(), block == kRanks * test.chunks));
   }
   Engine engine(std::move(model), {},
-                {.pp = kRanks,
+                {.layout = {.pp = kRanks},
                  .microbatches = kMicrobatches,
                  .schedule = {.kind = test.kind,
                               .chunks = test.chunks,

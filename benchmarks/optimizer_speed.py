@@ -24,8 +24,8 @@ MOMENT_BYTES = {"fp32": 4, "bf16": 2, "8bit": 1}
 
 
 def bytes_moved(moments: str) -> int:
-    """For each parameter: the norm reads the gradient, and the update reads and writes everything."""
-    return 4 + 2 * (4 + 2 + 2 + 2 * MOMENT_BYTES[moments])
+    """For each parameter: both passes read the gradient, and the update reads and writes all the state."""
+    return 2 * 4 + 2 * (2 + 2 + 2 * MOMENT_BYTES[moments])
 
 
 class TorchStep:
@@ -46,7 +46,6 @@ class TorchStep:
         torch.nn.utils.clip_grad_norm_(self.masters, 1.0, foreach=True)
         self.optimizer.step()
         torch._foreach_copy_(self.weights, self.masters)
-        torch._foreach_zero_(self.gradients)
 
 
 def seconds_of(work: Callable[[], object]) -> float:

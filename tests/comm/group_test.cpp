@@ -11,6 +11,7 @@
 
 #include "fullbore/base/error.h"
 #include "fullbore/comm/local_world.h"
+#include "fullbore/comm/ordered_sum.h"
 #include "support/device.h"
 #include "support/errors.h"
 
@@ -52,6 +53,46 @@ TEST(Group, OfOneRankNeedsNoTransport) {
   EXPECT_EQ(group.size(), 1);
   EXPECT_TRUE(group.all_gather(tensor).equal(at::ones({1, 2}, testing::device())));
   EXPECT_FALSE(group.all_gather(tensor).is_alias_of(tensor));
+}
+
+TEST(Group, ScattersASumAndGathersItInPlace) {
+  for (const int ranks : {2, 3}) {
+    for (const int64_t part : {0, 1, 300'001}) {
+      const std::vector<at::Tensor> terms = noise(ranks, ranks * part, at::kFloat);
+      at::Tensor expected = terms[0].clone();
+      for (int rank = 1; rank < ranks; ++rank) expected += terms[rank];
+      run_in_group(ranks, [&](const Group& group) {
+        group.all_gather(group.reduce_scatter(terms[group.rank()]), terms[group.rank()]);
+      });
+      for (const at::Tensor& sum : terms) EXPECT_TRUE(sum.equal(expected)) << part << " on " << ranks;
+    }
+  }
+}
+
+TEST(Group, AddsInAnyOrderThatIsAskedFor) {
+  constexpr int64_t kPart = 200'001;
+  const std::vector<at::Tensor> terms = noise(4, 3 * kPart, at::kFloat);
+  const at::Tensor expected = terms[3] + terms[2] + terms[0] + terms[1];
+  run_in_group(3, [&](const Group& group) {
+    sum_in_order(group, terms[group.rank()], {2, 0, 1}, group.own_part(terms[3]), /*adds=*/true);
+  });
+  EXPECT_TRUE(terms[3].equal(expected));
+}
+
+// Some parts are empty, and some longer than a ring.
+TEST(Group, ExchangesPartsOfAnyLength) {
+  const auto rows = [](int from, int to) { return int64_t{(from + 2 * to) % 3} * 400'000; };
+  const auto part = [&](int from, int to) {
+    return at::full({rows(from, to), 2}, 10 * from + to, at::TensorOptions(testing::device()).dtype(at::kInt));
+  };
+  run_in_group(3, [&](const Group& group) {
+    const int me = group.rank();
+    const std::vector sent{rows(me, 0), rows(me, 1), rows(me, 2)};
+    const at::Tensor expected = at::cat({part(0, me), part(1, me), part(2, me)});
+    const at::Tensor received = at::empty_like(expected);
+    group.all_to_all(at::cat({part(me, 0), part(me, 1), part(me, 2)}), sent, received, group.exchange_counts(sent));
+    EXPECT_TRUE(received.equal(expected));
+  });
 }
 
 TEST(Group, SumsInRankOrderOnEveryRank) {

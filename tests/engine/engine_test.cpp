@@ -11,8 +11,6 @@ namespace {
 using nn::Tensor;
 using nn::Tensors;
 
-constexpr Stress kStress{.poison = true, .max_delay = std::chrono::microseconds(200)};
-
 nn::Model tied_model() { return tiny_model(/*tied=*/true); }
 
 // The mean loss of tiny_model() over a whole batch, in plain ATen.
@@ -32,16 +30,16 @@ void expect_plain_gradients(const EngineOptions& options, bool tied, int frozen)
   on_engines(
       options, [&] { return tiny_model(tied, frozen); },
       [&](Engine& engine) {
-        const Batch batch = tiny_batch(1, options.microbatches, engine.mesh().replica(), options.dp);
-        Tensors weights = gather_all(engine, Engine::Part::Weight);
+        const Batch batch = tiny_batch(1, options.microbatches, engine.mesh().replica(), options.layout.dp);
+        Tensors weights = gather_all(engine, State::Part::Weight);
         engine.compute_gradients(batch);
-        const Tensors gradients = gather_all(engine, Engine::Part::Gradient);
+        const Tensors gradients = gather_all(engine, State::Part::Gradient);
         const StepResult result = engine.apply_gradients(batch);
-        const Tensors updated = gather_all(engine, Engine::Part::Weight);
-        if (engine.mesh().rank() != 0) return;
+        const Tensors updated = gather_all(engine, State::Part::Weight);
+        if (engine.mesh().rank != 0) return;
 
         for (Tensor& weight : weights) weight.requires_grad_();
-        const Tensor loss = plain_loss(weights, tiny_batch(1, options.microbatches * options.dp));
+        const Tensor loss = plain_loss(weights, tiny_batch(1, options.microbatches * options.layout.dp));
         loss.backward();
         double squares = 0;
         for (int i = 0; i < std::ssize(weights); ++i) {
@@ -61,32 +59,51 @@ TEST(Engine, GivesTheGradientOfTheStepsMeanLossUnderEverySchedule) {
   for (const std::string_view kind : schedule::kinds()) {
     SCOPED_TRACE(kind);
     expect_plain_gradients(
-        {.pp = 3, .dp = 2, .microbatches = 4, .schedule = {.kind = std::string(kind)}, .stress = kStress},
+        {.layout = {.pp = 3, .dp = 2}, .microbatches = 4, .schedule = {.kind = std::string(kind)}, .stress = kStress},
         /*tied=*/true, /*frozen=*/0);
+  }
+}
+
+TEST(Engine, GivesThatGradientUnderEveryShardingAndOffload) {
+  for (const Sharding& sharding : {Sharding{.zero = 1},
+                                   {.zero = 2, .each_microbatch = true},
+                                   {.zero = 3},
+                                   {.zero = 3, .shard_group = 2, .each_microbatch = true, .in_order = true}}) {
+    for (const int frozen : {0, 3}) {
+      SCOPED_TRACE(cat("stage ", sharding.zero, " with ", frozen, " frozen"));
+      expect_plain_gradients({.layout = {.pp = 2, .dp = 4},
+                              .microbatches = 2,
+                              .schedule = {.kind = "zb-h1", .recompute = frozen > 0},
+                              .sharding = sharding,
+                              .offload = kOffloadAll,
+                              .stress = kStress},
+                             /*tied=*/frozen == 0, frozen);
+    }
   }
 }
 
 TEST(Engine, LeavesFrozenStagesAlone) {
   for (const bool recompute : {false, true}) {
     const EngineOptions options{
-        .pp = 3, .microbatches = 3, .schedule = {.kind = "zb-h1", .recompute = recompute}};
+        .layout = {.pp = 3}, .microbatches = 3, .schedule = {.kind = "zb-h1", .recompute = recompute}};
     expect_plain_gradients(options, /*tied=*/false, /*frozen=*/3);
   }
 }
 
 TEST(Engine, KeepsTiedCopiesIdentical) {
-  std::array<Tensor, 4> copies;
+  std::array<Tensor, 4> shards;
   const EngineOptions options{
-      .dtype = at::kBFloat16, .pp = 2, .dp = 2, .microbatches = 3, .adamw = {.moments = at::kByte}};
+      .dtype = at::kBFloat16, .layout = {.pp = 2, .dp = 2}, .microbatches = 3, .sharding = {.zero = 3}, .adamw = {.moments = at::kByte}};
   on_engines(options, tied_model, [&](Engine& engine) {
     for (int step = 1; step <= 5; ++step) engine.step(tiny_batch(step, 3, engine.mesh().replica(), 2));
-    copies.at(engine.mesh().rank()) = engine.model()[0]->parameters()[0]->weight().cpu();
+    shards.at(engine.mesh().rank) = masters_of(engine, "0");
   });
-  for (const Tensor& copy : copies) EXPECT_TRUE(copy.equal(copies[0]));
+  EXPECT_TRUE(shards[0].equal(shards[2]) && shards[1].equal(shards[3]));
+  EXPECT_FALSE(shards[0].equal(shards[1]));
 }
 
 TEST(Engine, AStepWithoutTargetsChangesNothing) {
-  const EngineOptions options{.pp = 2, .microbatches = 2};
+  const EngineOptions options{.layout = {.pp = 2}, .microbatches = 2};
   const TinyRun run = train_tiny(options, tied_model, 3, [](Batch& batch) {
     if (batch.step < 3) return;
     for (const nn::Microbatch& microbatch : batch.microbatches)
@@ -109,11 +126,13 @@ TEST(PostValidation, GivesTheBitsOfTheWaitingOptimizer) {
   for (const char* kind : {"1f1b", "zb-h2", "zb-auto", "zb-v"}) {
     SCOPED_TRACE(kind);
     EngineOptions options{
-        .dtype = at::kHalf, .dp = 2, .microbatches = 4, .clip = 3, .loss_scale = {.initial = 0x1p16}};
+        .dtype = at::kHalf, .layout = {.dp = 2}, .microbatches = 4, .clip = 3, .loss_scale = {.initial = 0x1p16}};
     const TinyRun waiting = train_tiny(options, tied_model, 24, inflate_some_gradients);
 
-    options.pp = 3;
+    options.layout.pp = 3;
     options.schedule = {.kind = kind, .recompute = kind[0] == '1', .post_validation = PostValidation::On};
+    options.sharding.zero = kind[3] == 'a' ? 1 : 3;
+    options.offload = kind[3] == 'v' ? kOffloadAll : Offload();
     options.stress = kStress;
     const TinyRun run = train_tiny(options, tied_model, 24, inflate_some_gradients);
     expect_same_bits(run, waiting);
@@ -128,7 +147,7 @@ TEST(PostValidation, GivesTheBitsOfTheWaitingOptimizer) {
 }
 
 TEST(PostValidation, StaysOffWhileStepsAreClipped) {
-  const EngineOptions options{.pp = 2,
+  const EngineOptions options{.layout = {.pp = 2},
                               .microbatches = 4,
                               .schedule = {.kind = "zb-h2", .post_validation = PostValidation::On},
                               .clip = 1e-3};
@@ -161,7 +180,7 @@ TEST(MeasuredCosts, ReplaceTheEstimatesOnAllRanksAtOnce) {
     return model;
   };
   std::array<schedule::Program, 3> programs;
-  on_engines({.pp = 3, .microbatches = 5, .schedule = {.kind = "zb-auto"}}, with_slow_block,
+  on_engines({.layout = {.pp = 3}, .microbatches = 5, .schedule = {.kind = "zb-auto"}}, with_slow_block,
              [&](Engine& engine) {
                for (int step = 1; step <= 4; ++step) {
                  EXPECT_EQ(engine.scheduler().costs().latency > 0, step == 4);
@@ -172,7 +191,7 @@ TEST(MeasuredCosts, ReplaceTheEstimatesOnAllRanksAtOnce) {
                            ::testing::AllOf(::testing::Ge(2e-3), ::testing::Lt(2)));  // The estimate is 2.
                // Two layers save their inputs, of 14 tokens on average.
                EXPECT_EQ(stages[1].memory.forward, 2 * 14 * kWidth * 4);
-               programs.at(engine.mesh().rank()) = engine.scheduler().waiting().rest;
+               programs.at(engine.mesh().rank) = engine.scheduler().waiting().rest;
              });
   EXPECT_TRUE(programs[0] == programs[1] && programs[1] == programs[2]);
 }
@@ -205,6 +224,59 @@ TEST(SharedMaster, GivesTheBitsOfASeparateOne) {
   }
 }
 
+TEST(Engine, StopsOnAllRanksAfterTheSameStep) {
+  const EngineOptions options{.layout = {.pp = 2, .dp = 2},
+                              .microbatches = 2,
+                              .schedule = {.post_validation = PostValidation::On},
+                              .sharding = {.zero = 3},
+                              .clip = 0};
+  on_engines(options, tied_model, [](Engine& engine) {
+    const auto batch = [&](int step) { return tiny_batch(step, 2, engine.mesh().replica(), 2); };
+    for (int step = 1; step <= 3; ++step) {
+      if (step == 3 && engine.mesh().rank == 2) engine.request_stop();
+      const Batch next = batch(step + 1);
+      EXPECT_EQ(engine.step(batch(step), &next).stop, step == 3);
+    }
+    EXPECT_EQ(engine.activity(), "the end of step 3");
+  });
+}
+
+TEST(Engine, ARunErrorNamesTheActionUnderWay) {
+  const auto failing = [] {
+    nn::Model model = tied_model();
+    const auto fail = [](const nn::Pass&, const Tensors&, Parameter*) -> Tensors { throw RunError("lost"); };
+    model[3] = std::make_unique<FunctionBlock>(model[3]->parameters()[0], fail);
+    return model;
+  };
+  EXPECT_ERROR(RunError, train_tiny({}, failing, 1), "In step 1, 3F0 (the forward of 3 on microbatch 0): lost");
+}
+
+// Each replica's gradient is close to the largest fp32, so their sum would not be finite, while their mean is.
+TEST(Engine, TheSumOverReplicasDoesNotOverflow) {
+  constexpr float kHuge = 3e38F;
+  const auto model = [] {
+    const auto forward = [](const nn::Pass& pass, const Tensors&, Parameter* parameter) {
+      nn::Operation operation({}, /*has_effects=*/true);
+      return Tensors{operation.finish(pass.empty({}, at::kFloat), [&pass, parameter](const Tensors&) {
+        const Tensor term = pass.empty({1, 8}, at::kFloat).fill_(kHuge * pass.loss.gradient_scale);
+        pass.queue.defer({nn::add_row_sum, {}, pass.save(term), parameter});
+        return Tensors{};
+      })};
+    };
+    nn::Model blocks;
+    blocks.push_back(
+        std::make_unique<FunctionBlock>(std::make_shared<Parameter>(ParameterSpec{.name = "p", .shape = {8}}), forward));
+    return blocks;
+  };
+  on_engines({.layout = {.dp = 4}, .sharding = {.zero = 2, .each_microbatch = true}}, model, [](Engine& engine) {
+    const Batch batch{.microbatches = {{}}, .tokens = 4};
+    engine.compute_gradients(batch);
+    const Tensor gradient = gather_all(engine, State::Part::Gradient)[0];
+    engine.apply_gradients(batch);
+    EXPECT_TRUE(!gradient.defined() || at::allclose(gradient, at::full({8}, kHuge)));
+  });
+}
+
 TEST(Engine, AnErrorInOneBlockEndsAllRanks) {
   const auto failing = [] {
     nn::Model model = tied_model();
@@ -214,7 +286,7 @@ TEST(Engine, AnErrorInOneBlockEndsAllRanks) {
     model[3] = std::make_unique<FunctionBlock>(model[3]->parameters()[0], fail);
     return model;
   };
-  EXPECT_ERROR(std::runtime_error, train_tiny({.pp = 3, .dp = 2, .microbatches = 2}, failing, 1),
+  EXPECT_ERROR(std::runtime_error, train_tiny({.layout = {.pp = 3, .dp = 2}, .microbatches = 2}, failing, 1),
                "broken block");
 }
 

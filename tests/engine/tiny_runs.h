@@ -18,14 +18,16 @@ namespace fullbore::testing {
 
 inline constexpr int64_t kVocabulary = 40;
 inline constexpr int64_t kWidth = 24;
+inline constexpr Stress kStress{.poison = true, .max_delay = std::chrono::microseconds(200)};
+inline const Offload kOffloadAll{.gradients = true, .optimizer = true, .activations = true, .deferred = true};
 
 // A block whose forward is any function of its one parameter.
 class FunctionBlock : public nn::Block {
  public:
   using Function = std::function<nn::Tensors(const nn::Pass&, const nn::Tensors&, Parameter*)>;
 
-  FunctionBlock(const std::shared_ptr<Parameter>& parameter, Function function)
-      : Block(parameter->spec().name), parameter_(declare(parameter)), function_(std::move(function)) {}
+  FunctionBlock(const std::shared_ptr<Parameter>& parameter, Function function, bool looks_up = false)
+      : Block(parameter->spec().name), parameter_(looks_up ? declare_table(parameter) : declare(parameter)), function_(std::move(function)) {}
 
   nn::Tensors forward(const nn::Pass& pass, const nn::Tensors& inputs) override {
     return function_(pass, inputs, parameter_);
@@ -48,7 +50,7 @@ inline nn::Model tiny_model(bool tied, int frozen = 0) {
                                                      .frozen = std::ssize(model) < frozen});
   };
   const auto add = [&](const std::shared_ptr<Parameter>& parameter, FunctionBlock::Function function) {
-    model.push_back(std::make_unique<FunctionBlock>(parameter, std::move(function)));
+    model.push_back(std::make_unique<FunctionBlock>(parameter, std::move(function), /*looks_up=*/model.empty()));
   };
   using nn::Pass, nn::Tensors;
 
@@ -93,24 +95,41 @@ struct TinyRun {
   }
 };
 
-inline void on_engines(EngineOptions options, const std::function<nn::Model()>& model,
-                       const std::function<void(Engine&)>& body) {
+// Calls `body` on each rank's thread, with the options made ready for the test's device.
+inline void on_ranks(EngineOptions options, const std::function<void(const EngineOptions&, const World&)>& body) {
   options.device = device();
+  options.offload.folder = std::filesystem::temp_directory_path();
   const auto rank = [&](const World& world) {
     at::internal::lazy_init_num_threads();
     at::set_num_threads(1);
-    Engine engine(model(), tiny_batch(1, 1).microbatches[0], options, world);
-    body(engine);
+    body(options, world);
   };
-  run_on_threads(options.pp * options.dp, rank, {.strict = true});
+  run_on_threads(static_cast<int>(options.layout.ranks()), rank, {.strict = true});
+}
+
+inline void on_engines(const EngineOptions& options, const std::function<nn::Model()>& model,
+                       const std::function<void(Engine&)>& body) {
+  on_ranks(options, [&](const EngineOptions& ready, const World& world) {
+    Engine engine(model(), tiny_batch(1, 1).microbatches[0], ready, world);
+    body(engine);
+  });
+}
+
+// What this rank has of the parameters whose names end so, flat.
+inline at::Tensor masters_of(Engine& engine, std::string_view ending) {
+  std::vector<at::Tensor> masters;
+  for (const Region& region : engine.state().regions(State::Purpose::Load)) {
+    if (region.name.ends_with(ending)) masters.push_back(engine.state().read(region).master);
+  }
+  return at::cat(masters);
 }
 
 // On rank 0.
-inline std::vector<at::Tensor> gather_all(Engine& engine, Engine::Part part) {
+inline std::vector<at::Tensor> gather_all(Engine& engine, State::Part part) {
   std::vector<at::Tensor> tensors;
   for (const Parameter* parameter : nn::parameters_of(engine.model())) {
-    const bool exists = part != Engine::Part::Gradient || parameter->trainable();
-    tensors.push_back(exists ? engine.gather(*parameter, part) : at::Tensor());
+    const bool exists = part != State::Part::Gradient || parameter->trainable();
+    tensors.push_back(exists ? engine.state().gather(*parameter, part) : at::Tensor());
   }
   return tensors;
 }
@@ -122,16 +141,16 @@ inline TinyRun train_tiny(const EngineOptions& options, const std::function<nn::
   on_engines(options, model, [&](Engine& engine) {
     std::vector<Batch> batches;
     for (int step = 1; step <= steps; ++step) {
-      batches.push_back(tiny_batch(step, options.microbatches, engine.mesh().replica(), options.dp));
+      batches.push_back(tiny_batch(step, options.microbatches, engine.mesh().replica(), options.layout.dp));
       if (alter) alter(batches.back());
     }
     std::vector<StepResult> results;
     results.reserve(steps);
     for (int i = 0; i < steps; ++i)
       results.push_back(engine.step(batches[i], i + 1 < steps ? &batches[i + 1] : nullptr));
-    std::vector<at::Tensor> masters = gather_all(engine, Engine::Part::Master);
-    if (engine.mesh().rank() != 0) return;
-    for (at::Tensor& master : masters) master = master.flatten().to(at::kFloat);
+    std::vector<at::Tensor> masters = gather_all(engine, State::Part::Master);
+    if (engine.mesh().rank != 0) return;
+    for (at::Tensor& master : masters) master = master.flatten();
     run = {std::move(results), at::cat(masters)};
   });
   return run;

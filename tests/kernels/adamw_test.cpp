@@ -59,7 +59,7 @@ TEST_P(AdamWKernels, FollowAdamWInFloat64) {
       const Tensor gradient = gradient_at(n);
       textbook.update(gradient, step);
       kernels.update(gradient, step, state);
-      ASSERT_FALSE(bytes_of(gradient).any().item<bool>());
+      ASSERT_TRUE(gradient.equal(gradient_at(n)));
     }
     const Tensor master = master_of(kernels, state);
     EXPECT_LT(relative_error(master - start, textbook.weights - start), tolerance);

@@ -90,7 +90,7 @@ TEST_P(SharedMaster, GivesTheBitsOfASeparateOne) {
       // Until decay begins, the ties among the idle elements have to last under a zero moment.
       if (n <= 100) step.weight_decay = 0;
       const Tensor gradient = noise(kCount, n) * live;
-      kernels.update(gradient.clone(), step, joined);
+      kernels.update(gradient, step, joined);
       kernels.update(gradient, step, apart);
       ASSERT_TRUE(same_bits(master_of(kernels, joined), apart.master)) << "at step " << n;
       ASSERT_TRUE(same_bits(joined.weights, apart.weights)) << "at step " << n;

@@ -22,12 +22,12 @@ TEST_P(Moments, DecayInStepsFarBelowTheirLastPlace) {
     AdamWStep step = step_number(1);
     step.beta1 = step.beta2 = 0;
     const Tensor start = at::linspace(0.3, 0.9, kTile, device());
-    kernels.update(start.clone(), step, state);
+    kernels.update(start, step, state);
     step.beta1 = step.beta2 = kBeta;
     // One element keeps its gradient, so that a shared scale cannot do the decaying.
     const Tensor steady = (at::arange(kTile, device()) == 0).to(at::kFloat);
     for (step.number = 2; step.number < 2 + kSteps; ++step.number)
-      kernels.update(steady.clone(), step, state);
+      kernels.update(steady, step, state);
     const double decay = std::pow(kBeta, kSteps);
     EXPECT_LT(relative_error(first_magnitudes(state).slice(0, 1), start.slice(0, 1) * decay), 0.05);
     EXPECT_LT(relative_error(second_magnitudes(state).slice(0, 1), start.slice(0, 1).square() * decay), 0.1);

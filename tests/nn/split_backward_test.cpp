@@ -30,7 +30,7 @@ TEST_F(SplitBackward, AccumulatorsAreUnchangedAfterIAndChangeAtW) {
   backward(
       head_loss(pass, linear(pass, normalize(pass, embed(pass, ids, embedding), norm), layer), ids, head));
   queue.close_entry();
-  for (const Parameter* parameter : parameters) EXPECT_FALSE(parameter->gradient().any().item<bool>());
+  for (Parameter* parameter : parameters) EXPECT_FALSE(parameter->gradient().any().item<bool>());
 
   weight_pass();
   Tensors twins;
@@ -96,6 +96,7 @@ TEST_F(SplitBackward, AHeadInChunksKeepsNoLogitsAndDefersNothing) {
   const Tensor x = input({2, 300, 4});
   const Tensor targets = at::randint(1000, {2, 300}, at::kLong);
   targets[0].fill_(kernels::kIgnoredTarget);
+  pass.can_defer = false;
   const Tensor root = head_loss(pass, x, targets, head);
   EXPECT_EQ(saved.bytes(), x.nbytes());
   backward(root);

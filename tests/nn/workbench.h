@@ -14,11 +14,14 @@ namespace fullbore::testing {
 // All that a layer needs, without an engine.
 class Workbench {
  public:
+  explicit Workbench(World world = {}, const Layout& layout = {}) : mesh(std::move(world), layout) {}
+
   Parameter* parameter(std::vector<int64_t> shape, bool frozen = false) {
     Parameter& parameter =
         parameters_.emplace_back(ParameterSpec{.name = "p", .shape = std::move(shape), .frozen = frozen});
-    units_.emplace_back(std::vector{&parameter}, /*tied=*/false, runtime.options(at::kFloat));
-    parameter.weight().normal_();
+    const Unit unit({&parameter});
+    unit.bind_weights(at::randn({unit.extent().size()}, runtime.options(at::kFloat)));
+    unit.bind_gradient(runtime.pool.empty({unit.extent().size()}, at::kFloat));
     return &parameter;
   }
 
@@ -26,7 +29,7 @@ class Workbench {
     return at::randn(shape, runtime.options(at::kFloat)).requires_grad_();
   }
 
-  void weight_pass() { nn::accumulate(runtime.kernels, queue.take_oldest()); }
+  void weight_pass() { nn::accumulate(runtime, queue.take_oldest()); }
 
   double reported_loss() const {
     const at::Tensor bins = loss.bins.cpu();
@@ -35,14 +38,15 @@ class Workbench {
   }
 
   Runtime runtime{device(), at::kFloat, {.poison = true}};
+  Mesh mesh;
+  nn::Peers peers{runtime, mesh};
   SavedTensors saved;
   nn::WeightGradientQueue queue;
   nn::StepLoss loss{.bins = at::zeros({exact_sum::kBins}, runtime.options(at::kLong))};
-  nn::Pass pass{runtime, saved, queue, loss, {}, RandomKey(0)};
+  nn::Pass pass{runtime, peers, saved, queue, loss, {}, RandomKey(0)};
 
  private:
   std::deque<Parameter> parameters_;
-  std::deque<Unit> units_;
 };
 
 }  // namespace fullbore::testing

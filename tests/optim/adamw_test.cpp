@@ -10,31 +10,60 @@ namespace {
 
 constexpr Verdict kPlainStep{.gradient_scale = 1};
 
-// A unit with a parameter of each group, and an empty one.
+// One block with a parameter of each group, and an empty one.
 struct Optimized {
-  explicit Optimized(at::ScalarType dtype, const AdamWOptions& options = {})
-      : runtime(testing::device(), dtype), optimizer({&unit}, options, runtime) {
-    for (const Slot& slot : unit.slots()) {
-      optimizer.set_master(*slot.parameter, at::full(slot.parameter->spec().shape, 1.001, at::kFloat));
+  explicit Optimized(at::ScalarType dtype, const AdamWOptions& options = {}, bool offloads = false)
+      : runtime(testing::device(), dtype, {.poison = true},
+                {.gradients = offloads, .optimizer = offloads, .folder = std::filesystem::temp_directory_path()}),
+        optimizer(store, options, runtime) {
+    for (const Piece& piece : held().pieces) {
+      const at::Tensor master = at::zeros({piece.padded.size()});
+      master.narrow(0, 0, piece.elements.size()).fill_(1.001);
+      optimizer.write(held(), piece, {.master = master});
     }
   }
 
-  void fill_gradients(double value) const {
-    for (const Slot& slot : unit.slots()) slot.parameter->gradient().fill_(value);
+  HeldUnit& held() { return store.units().front(); }
+
+  void fill_gradients(double value) {
+    store.bind_gradient(0);
+    for (const Slot& slot : held().unit.slots()) slot.parameter->gradient().fill_(value);
+    store.unbind_gradient(0);
+    store.reduce(0, /*last=*/true);
+    store.finish_gradients();
   }
 
-  std::vector<at::Tensor> snapshot() const {
-    std::vector<at::Tensor> bytes = optimizer.buffers();
-    for (at::Tensor& buffer : bytes) buffer = buffer.view(at::kByte).clone();
-    return bytes;
+  double first_master(const Parameter& parameter) {
+    return optimizer.read(held(), *std::ranges::find(held().pieces, &parameter, &Piece::parameter)).master[0].item<double>();
+  }
+
+  // As a pass would see them.
+  at::Tensor weights() {
+    store.gather(0);
+    store.bind_weights(0);
+    at::Tensor copy = matrix.weight().clone();
+    store.release(0);
+    return copy;
+  }
+
+  at::Tensor snapshot() {
+    std::vector<at::Tensor> bytes;
+    for (const Piece& piece : held().pieces) {
+      const auto [master, first, second] = optimizer.read(held(), piece);
+      for (const at::Tensor& part : {master, first.values, first.scales, second.values, second.scales}) {
+        if (part.defined()) bytes.push_back(part.view(at::kByte));
+      }
+    }
+    return at::cat(bytes);
   }
 
   Runtime runtime;
+  Mesh mesh{{}, {}};
   Parameter matrix{{.name = "matrix", .shape = {3, 70}}};
   Parameter empty{{.name = "empty", .shape = {0, 4}}};
   Parameter undecayed{{.name = "undecayed", .shape = {5}, .group = {.decays = false}}};
   Parameter slow{{.name = "slow", .shape = {5}, .group = {.lr_factor = 0.25}}};
-  Unit unit{{&matrix, &empty, &undecayed, &slow}, /*tied=*/false, runtime.options(runtime.dtype)};
+  ParameterStore store{{{.uses = {.dense = {&matrix, &empty, &undecayed, &slow}}}}, {}, runtime, mesh};
   AdamW optimizer;
 };
 
@@ -44,24 +73,21 @@ TEST(AdamW, GroupsHaveTheirOwnDecayAndRate) {
   state.optimizer.step(/*lr=*/0.1, kPlainStep);
 
   // The first step moves each element by the rate.
-  const auto master = [&](const Parameter& parameter) {
-    return state.optimizer.master(parameter).flatten()[-1].item<double>();
-  };
-  EXPECT_NEAR(master(state.matrix), 1.001 * 0.95 - 0.1, 1e-6);
-  EXPECT_NEAR(master(state.undecayed), 1.001 - 0.1, 1e-6);
-  EXPECT_NEAR(master(state.slow), 1.001 * 0.9875 - 0.025, 1e-6);
-  EXPECT_FALSE(state.unit.gradient().any().item<bool>());
+  EXPECT_NEAR(state.first_master(state.matrix), 1.001 * 0.95 - 0.1, 1e-6);
+  EXPECT_NEAR(state.first_master(state.undecayed), 1.001 - 0.1, 1e-6);
+  EXPECT_NEAR(state.first_master(state.slow), 1.001 * 0.9875 - 0.025, 1e-6);
+  EXPECT_EQ(state.runtime.pool.live_bytes(), 0);
 }
 
-TEST(AdamW, ASkippedStepLeavesEveryByte) {
+TEST(AdamW, NeitherASkippedStepNorOffloadChangesAByte) {
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
     for (const at::ScalarType moments : {at::kFloat, at::kBFloat16, at::kByte}) {
-      Optimized skipping(dtype, {.moments = moments});
+      Optimized skipping(dtype, {.moments = moments}, /*offloads=*/true);
       Optimized steady(dtype, {.moments = moments});
       for (int step = 1; step <= 3; ++step) {
         skipping.fill_gradients(NAN);
         skipping.optimizer.step(0.1, {.skip = true});
-        EXPECT_TRUE(at::cat(skipping.snapshot()).equal(at::cat(steady.snapshot())));
+        EXPECT_TRUE(skipping.snapshot().equal(steady.snapshot()));
         for (Optimized* state : {&skipping, &steady}) {
           state->fill_gradients(step);
           state->optimizer.step(0.1, kPlainStep);
@@ -71,19 +97,18 @@ TEST(AdamW, ASkippedStepLeavesEveryByte) {
   }
 }
 
-TEST(AdamW, APreviewShowsTheNextWeightsAndCostsOneCopyOfThem) {
+TEST(AdamW, APreviewShowsTheNextWeightsAndChangesNoState) {
   Optimized state(at::kBFloat16);
   state.fill_gradients(3);
-  const at::Tensor before = at::cat(state.snapshot());
+  const at::Tensor before = state.snapshot();
+  const at::Tensor old_weights = state.weights();
   state.optimizer.preview(0.1, kPlainStep);
-  const at::Tensor previewed = state.matrix.weight().clone();
+  const at::Tensor previewed = state.weights();
 
-  const at::Tensor during = at::cat(state.snapshot());
-  EXPECT_EQ(during.numel() - before.numel(), state.unit.weights().nbytes());
-  EXPECT_TRUE(during.narrow(0, 0, before.numel()).equal(before));
+  EXPECT_FALSE(previewed.equal(old_weights));
+  EXPECT_TRUE(state.snapshot().equal(before));
   state.optimizer.step(0.1, kPlainStep);
-  EXPECT_TRUE(state.matrix.weight().equal(previewed));
-  EXPECT_TRUE(state.matrix.weight().is_alias_of(state.unit.weights()));
+  EXPECT_TRUE(state.weights().equal(previewed));
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ TEST(Transfer, GradientsComeBackFromAnotherRank) {
   const auto rank = [&](const World& world) {
     const Runtime runtime(testing::device(), at::kFloat,
                           {.poison = true, .max_delay = std::chrono::microseconds(500)});
-    Mesh mesh(world, /*pp=*/2, /*dp=*/1);
+    Mesh mesh(world, {.pp = 2});
     Links links(program, runtime, mesh);
     const Group everyone = mesh.connect_all("end");
     Mailboxes mailboxes;

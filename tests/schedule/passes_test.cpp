@@ -1,8 +1,12 @@
 #include "fullbore/schedule/passes.h"
 
+#include <map>
 #include <set>
 
+#include "fullbore/base/error.h"
+#include "fullbore/schedule/swaps.h"
 #include "fullbore/schedule/verify.h"
+#include "support/errors.h"
 #include "schedule/samples.h"
 
 namespace fullbore::schedule {
@@ -52,6 +56,58 @@ TEST(Recomputation, SparesABackwardThatFollowsItsForward) {
 TEST(Reductions, FollowEachStagesLastWeightGradient) {
   const Program program = add_reductions(lower(generate({"zb-h1", 2, 2}), {0, 1, 1}));
   EXPECT_TRUE(cells(program.actions[1]).ends_with("1I1 2W0 2W1 2REDUCE_GRAD 1W0 1W1 1REDUCE_GRAD"));
+}
+
+TEST(Reductions, OfATiedBlockGoFirst) {
+  const Program program = add_reductions(lower(generate({"zb-h1", 2, 2}), {0, 1, 1}, /*tied=*/{1}));
+  EXPECT_TRUE(cells(program.actions[1]).ends_with("1I1 1W0 1W1 1REDUCE_GRAD 2W0 2W1 2REDUCE_GRAD"));
+}
+
+TEST(Reductions, CanFollowEachMicrobatch) {
+  const Program program = add_reductions(join_backward(generate({"zb-h1", 2, 2}), {1}), /*each_microbatch=*/true);
+  EXPECT_EQ(cells(program.actions[1]), "1F0 1B0 1REDUCE_GRAD0 1F1 1B1 1REDUCE_GRAD");
+  EXPECT_NO_THROW(verify(program));
+}
+
+TEST(Swaps, GatherOneBlockAheadAndKeepWhatIsNeededAgainAtOnce) {
+  Program program = lower(generate({"1f1b", 1, 1}), {0, 0, 0, 0});
+  program.lookup_stages = {0};
+  EXPECT_EQ(cells(add_swaps(program, Cargo::Weights).actions[0]),
+            "0UNSHARD 1UNSHARD 0F0 0RESHARD 2UNSHARD 1F0 1RESHARD 3UNSHARD 2F0 3F0 3B0 3RESHARD "
+            "1UNSHARD 2B0 2RESHARD 1B0 1RESHARD 0B0");
+}
+
+TEST(Swaps, LeaveRandomProgramsSoundWithTwoCargoesAtMost) {
+  Dice dice(10);
+  for (int trial = 0; trial < 200; ++trial) {
+    SCOPED_TRACE(cat("trial ", trial));
+    Program program = random_lowered_program(dice);
+    for (const Cargo cargo : kCargoes) program = add_swaps(std::move(program), cargo);
+    EXPECT_NO_THROW(verify(add_transfers(program)));
+    for (const auto& actions : program.actions) {
+      std::map<Cargo, int> present;
+      for (const Action& action : actions) {
+        for (const Cargo cargo : kCargoes) {
+          const Use use = use_of(cargo, action, program);
+          if (use == Use::Creates || (action.cargo == cargo && action.op == Op::SwapIn)) ++present[cargo];
+          if (use == Use::Ends || (action.cargo == cargo && action.op == Op::SwapOut)) --present[cargo];
+          ASSERT_LE(present[cargo], 2) << to_string(action);
+        }
+      }
+    }
+  }
+}
+
+TEST(Swaps, AreVerified) {
+  const Program sound = add_swaps(lower(generate({"1f1b", 1, 1}), {0, 0, 0}), Cargo::Weights);
+  const auto without = [&](int place) {
+    Program program = sound;
+    program.actions[0].erase(place < 0 ? program.actions[0].end() + place : program.actions[0].begin() + place);
+    return program;
+  };
+  EXPECT_ERROR(UserError, verify(without(1)), "1F0 needs 1UNSHARD before it");
+  EXPECT_ERROR(UserError, verify(without(3)), "0UNSHARD brings what is there already");
+  EXPECT_ERROR(UserError, verify(without(-1)), "0RESHARD is missing");
 }
 
 TEST(Transfers, LeaveRandomProgramsSoundAndTheirComputeAsItWas) {
@@ -107,7 +163,7 @@ TEST(SplitOpening, IsClosedAndAsLargeAsItCanBe) {
       });
     };
     for (const Action& action : opened) {
-      const auto [op, stage, microbatch, peer] = action;
+      const auto [op, stage, microbatch, peer, cargo] = action;
       const Action other_end{op == Op::SendForward ? Op::ReceiveForward : Op::SendForward, peer, microbatch,
                              stage};
       EXPECT_TRUE(op == Op::Forward ? has_its_inputs(action) : op == Op::Forget || opened.contains(other_end))

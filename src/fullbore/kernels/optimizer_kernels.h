@@ -42,7 +42,7 @@ struct OptimizerKernels {
 
   // The first pass over an fp32 gradient.
   void (*measure)(const Tensor& gradient, const GradientTally& tally);
-  // The second: scales the gradient, updates moments, master and weights, and clears the gradient.
+  // The second: scales the gradient, and updates moments, master and weights.
   void (*update)(const Tensor& gradient, const AdamWStep& step, const AdamWState& state);
   // Writes to `weights` the bits that update() would give state.weights, and changes nothing else.
   void (*preview)(const Tensor& gradient, const AdamWStep& step, const AdamWState& state,

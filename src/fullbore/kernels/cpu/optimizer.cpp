@@ -91,7 +91,7 @@ void measure(const Tensor& gradient, const GradientTally& tally) {
 
 void update(const Tensor& gradient, const AdamWStep& step, const AdamWState& state) {
   const int64_t count = gradient.numel();
-  auto* values = elements<float>(gradient, count);
+  const auto* values = elements<float>(gradient, count);
   const RawState raw = unwrap(state, count);
   for_tiles(count, [&](TileRange tiles) { update_tiles(values, step, raw, tiles); });
 }

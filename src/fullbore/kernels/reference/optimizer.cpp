@@ -163,7 +163,6 @@ void update(const Tensor& gradient, const AdamWStep& step, const AdamWState& sta
     store_moment(next.second, kSecondSquarings, dither, part.second);
     set_master(next.master, part);
   });
-  gradient.zero_();
 }
 
 void preview(const Tensor& gradient, const AdamWStep& step, const AdamWState& state, const Tensor& weights) {

@@ -89,7 +89,7 @@ HWY_INLINE Floats next_master(const AdamWCoefficients& c, const P& planes, const
 }
 
 template <class P>
-HWY_NOINLINE void update_planes(float* gradient, const AdamWStep& step, P planes, TileRange tiles) {
+HWY_NOINLINE void update_planes(const float* gradient, const AdamWStep& step, P planes, TileRange tiles) {
   const AdamWCoefficients c = coefficients_of(step);
   const Dither dither(step);
   NextMoments next;
@@ -102,7 +102,6 @@ HWY_NOINLINE void update_planes(float* gradient, const AdamWStep& step, P planes
       planes.seconds.prefetch(ahead + i);
       const Words ties = planes.masters.put(next_master(c, planes, next, start, i), start + i);
       next.second.put(with_sign(next.second.get(i), ties), i);
-      store(splat(0), gradient + start + i);
     }
     planes.firsts.put_tile(next.first, start, dither);
     planes.seconds.put_tile(next.second, start, dither);
@@ -133,7 +132,7 @@ int64_t measure(const float* gradient, TileRange tiles, std::span<int64_t, exact
   return zeros;
 }
 
-void update(float* gradient, const AdamWStep& step, const RawState& state, TileRange tiles) {
+void update(const float* gradient, const AdamWStep& step, const RawState& state, TileRange tiles) {
   with_planes(state, [&](auto planes) HWY_ATTR { update_planes(gradient, step, planes, tiles); });
 }
 
@@ -176,7 +175,7 @@ int64_t measure_tiles(const float* gradient, TileRange tiles, std::span<int64_t,
   return HWY_DYNAMIC_DISPATCH(measure)(gradient, tiles, bins);
 }
 
-void update_tiles(float* gradient, const AdamWStep& step, const RawState& state, TileRange tiles) {
+void update_tiles(const float* gradient, const AdamWStep& step, const RawState& state, TileRange tiles) {
   HWY_DYNAMIC_DISPATCH(update)(gradient, step, state, tiles);
 }
 

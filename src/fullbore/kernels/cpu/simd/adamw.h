@@ -34,7 +34,7 @@ struct RawState {
 // Adds each tile's sum of squares to the bins, and returns the number of zeros.
 int64_t measure_tiles(const float* gradient, TileRange tiles, std::span<int64_t, exact_sum::kBins> bins);
 
-void update_tiles(float* gradient, const AdamWStep& step, const RawState& state, TileRange tiles);
+void update_tiles(const float* gradient, const AdamWStep& step, const RawState& state, TileRange tiles);
 void preview_tiles(const float* gradient, const AdamWStep& step, const RawState& state, Array weights,
                    TileRange tiles);
 

@@ -1,0 +1,146 @@
+#include <c10/core/Allocator.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+
+#include "engine/tiny_runs.h"
+#include "fullbore/base/text.h"
+#include "fullbore/models/decoder.h"
+
+namespace fullbore::testing {
+namespace {
+
+DecoderConfig wide_config() {
+  return {.vocabulary = 1000,
+          .hidden = 256,
+          .mlp_hidden = 512,
+          .heads = 4,
+          .kv_heads = 2,
+          .head_size = 64,
+          .layers = {{}, {}},
+          .rotary = RotaryConfig{},
+          .tied_embeddings = true};
+}
+
+// Sees what torch's allocators do on this thread, while it lives.
+class Allocations {
+ public:
+  int64_t held() const { return log_->held; }
+  int64_t largest() const { return log_->largest; }
+
+ private:
+  struct Log : c10::MemoryReportingInfoBase {
+    void reportMemoryUsage(void*, int64_t bytes, size_t, size_t, c10::Device) override {
+      held += bytes;
+      largest = std::max(largest, bytes);
+    }
+    bool memoryProfilingEnabled() const override { return true; }
+
+    int64_t held = 0;
+    int64_t largest = 0;
+  };
+
+  std::shared_ptr<Log> log_ = std::make_shared<Log>();
+  c10::DebugInfoGuard guard_{c10::DebugInfoKind::PROFILER_STATE, log_};
+};
+
+TEST(Memory, StateTakesSixteenBytesAParameterOrTen) {
+  if (!device().is_cpu()) GTEST_SKIP() << "The pool counts on CPUs.";
+  for (const auto& [moments, most] :
+       {std::pair{at::kFloat, 16.1}, {at::kBFloat16, 12.1}, {at::kByte, 10.2}}) {
+    nn::Model model = make_decoder(wide_config());
+    double parameters = 0;
+    for (const Parameter* parameter : nn::parameters_of(model))
+      parameters += static_cast<double>(parameter->spec().numel());
+    const Batch batch = tiny_batch(1, 1);
+
+    const Allocations allocations;
+    Engine engine(std::move(model), batch.microbatches[0],
+                  {.dtype = at::kBFloat16, .adamw = {.moments = moments}}, {});
+    engine.step(batch);
+    engine.compute_gradients(batch);
+    const double bytes = static_cast<double>(allocations.held() + engine.pool().live_bytes()) / parameters;
+    engine.apply_gradients(batch);
+    RecordProperty(cat("bytes_with_", moments), cat(bytes));
+    EXPECT_LE(bytes, most);
+    EXPECT_GE(bytes, std::floor(most));
+  }
+}
+
+TEST(Memory, LaterStepsAllocateNothingLarge) {
+  if (!device().is_cpu()) GTEST_SKIP() << "The pool is for CPUs.";
+  const Batch batch = tiny_batch(1, 4);
+  Engine engine(make_decoder(wide_config()), batch.microbatches[0],
+                {.dtype = at::kBFloat16, .microbatches = 4}, {});
+  engine.step(batch);
+  const int64_t buffers = engine.pool().system_allocations();
+
+  const Allocations allocations;
+  for (int step = 0; step < 3; ++step) engine.step(batch);
+  EXPECT_EQ(engine.pool().system_allocations(), buffers);
+  EXPECT_LT(allocations.largest(), 1024);  // Less than the gradient of one norm.
+}
+
+// 32 layers. An MLP is the largest block, with 1.9% of the parameters.
+DecoderConfig deep_config() {
+  return {.vocabulary = 128,
+          .hidden = 128,
+          .mlp_hidden = 256,
+          .heads = 2,
+          .kv_heads = 2,
+          .head_size = 64,
+          .layers = std::vector<DecoderConfig::Layer>(32),
+          .rotary = RotaryConfig{}};
+}
+
+Batch batch_of(int microbatches, int64_t length) {
+  const at::Tensor ids = at::arange(length, at::kLong).remainder(100).unsqueeze(0);
+  return {.lr = 1e-3, .microbatches = std::vector(microbatches, nn::Microbatch{{ids}, ids}), .tokens = length};
+}
+
+// The most that any rank has in tensors over two steps: all that lasts, and the peak of all that comes and goes.
+int64_t largest_peak(const DecoderConfig& config, const EngineOptions& options, int64_t length) {
+  std::vector<int64_t> peaks(options.layout.ranks());
+  const Batch batch = batch_of(options.microbatches, length);
+  on_ranks(options, [&](const EngineOptions& ready, const World& world) {
+    const Allocations allocations;
+    Engine engine(make_decoder(config, {ready.layout, world.rank}), batch.microbatches[0], ready, world);
+    const int64_t lasting = allocations.held();
+    for (int step = 0; step < 2; ++step) engine.step(batch);
+    peaks[world.rank] = lasting + engine.pool().peak_bytes();
+  });
+  return std::ranges::max(peaks);
+}
+
+// The peak includes the activations, which sequences of one token keep small.
+TEST(Memory, ZeroThreeInAPipelineHoldsItsShareAndThreeBlocks) {
+  if (!device().is_cpu()) GTEST_SKIP() << "The pool counts on CPUs.";
+  int64_t parameters = 0;
+  int64_t largest_block = 0;
+  for (const auto& block : make_decoder(deep_config())) {
+    int64_t size = 0;
+    for (const auto& parameter : block->parameters()) size += parameter->numel();
+    parameters += size;
+    largest_block = std::max(largest_block, size);
+  }
+  ASSERT_LT(largest_block * 50, parameters);
+
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    const auto peak_at = [&](int zero) {
+      const int64_t peak = largest_peak(deep_config(),
+                                        {.dtype = dtype,
+                                         .layout = {.pp = 2, .dp = 4},
+                                         .microbatches = 4,
+                                         .schedule = {.kind = "zb-v", .post_validation = PostValidation::Off},
+                                         .sharding = {.zero = zero, .each_microbatch = true}},
+                                        /*length=*/1);
+      RecordProperty(cat("peak_of_stage_", zero, "_in_", dtype), cat(peak));
+      return peak;
+    };
+    const int64_t bound = 16 * parameters / 8 + 3 * largest_block * static_cast<int64_t>(at::elementSize(dtype) + 4);
+    RecordProperty(cat("bound_in_", dtype), cat(bound));
+    EXPECT_LE(peak_at(3), bound);
+    EXPECT_GT(peak_at(2), bound);
+  }
+}
+
+}  // namespace
+}  // namespace fullbore::testing
