@@ -83,14 +83,16 @@ TEST(Group, AddsInAnyOrderThatIsAskedFor) {
 TEST(Group, ExchangesPartsOfAnyLength) {
   const auto rows = [](int from, int to) { return int64_t{(from + 2 * to) % 3} * 400'000; };
   const auto part = [&](int from, int to) {
-    return at::full({rows(from, to), 2}, 10 * from + to, at::TensorOptions(testing::device()).dtype(at::kInt));
+    return at::full({rows(from, to), 2}, 10 * from + to,
+                    at::TensorOptions(testing::device()).dtype(at::kInt));
   };
   run_in_group(3, [&](const Group& group) {
     const int me = group.rank();
     const std::vector sent{rows(me, 0), rows(me, 1), rows(me, 2)};
     const at::Tensor expected = at::cat({part(0, me), part(1, me), part(2, me)});
     const at::Tensor received = at::empty_like(expected);
-    group.all_to_all(at::cat({part(me, 0), part(me, 1), part(me, 2)}), sent, received, group.exchange_counts(sent));
+    group.all_to_all(at::cat({part(me, 0), part(me, 1), part(me, 2)}), sent, received,
+                     group.exchange_counts(sent));
     EXPECT_TRUE(received.equal(expected));
   });
 }

@@ -25,7 +25,8 @@ TEST(TensorParallel, RanksThatShareAParameterKeepItIdentical) {
                                 .offload = kOffloadAll,
                                 .stress = kStress};
     on_ranks(options, [&](const EngineOptions& ready, const World& world) {
-      Engine engine(make_decoder(config, {ready.layout, world.rank}), tiny_batch(1, 1).microbatches[0], ready, world);
+      Engine engine(make_decoder(config, {ready.layout, world.rank}), tiny_batch(1, 1).microbatches[0], ready,
+                    world);
       for (int step = 1; step <= 3; ++step) engine.step(tiny_batch(step, 3));
       for (const char* ending : {"norm.weight", "o_proj.bias", "k_proj.weight"})
         masters.at(world.rank)[ending] = masters_of(engine, ending);

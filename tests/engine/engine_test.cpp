@@ -58,17 +58,20 @@ void expect_plain_gradients(const EngineOptions& options, bool tied, int frozen)
 TEST(Engine, GivesTheGradientOfTheStepsMeanLossUnderEverySchedule) {
   for (const std::string_view kind : schedule::kinds()) {
     SCOPED_TRACE(kind);
-    expect_plain_gradients(
-        {.layout = {.pp = 3, .dp = 2}, .microbatches = 4, .schedule = {.kind = std::string(kind)}, .stress = kStress},
-        /*tied=*/true, /*frozen=*/0);
+    expect_plain_gradients({.layout = {.pp = 3, .dp = 2},
+                            .microbatches = 4,
+                            .schedule = {.kind = std::string(kind)},
+                            .stress = kStress},
+                           /*tied=*/true, /*frozen=*/0);
   }
 }
 
 TEST(Engine, GivesThatGradientUnderEveryShardingAndOffload) {
-  for (const Sharding& sharding : {Sharding{.zero = 1},
-                                   {.zero = 2, .each_microbatch = true},
-                                   {.zero = 3},
-                                   {.zero = 3, .shard_group = 2, .each_microbatch = true, .in_order = true}}) {
+  for (const Sharding& sharding :
+       {Sharding{.zero = 1},
+        {.zero = 2, .each_microbatch = true},
+        {.zero = 3},
+        {.zero = 3, .shard_group = 2, .each_microbatch = true, .in_order = true}}) {
     for (const int frozen : {0, 3}) {
       SCOPED_TRACE(cat("stage ", sharding.zero, " with ", frozen, " frozen"));
       expect_plain_gradients({.layout = {.pp = 2, .dp = 4},
@@ -92,8 +95,11 @@ TEST(Engine, LeavesFrozenStagesAlone) {
 
 TEST(Engine, KeepsTiedCopiesIdentical) {
   std::array<Tensor, 4> shards;
-  const EngineOptions options{
-      .dtype = at::kBFloat16, .layout = {.pp = 2, .dp = 2}, .microbatches = 3, .sharding = {.zero = 3}, .adamw = {.moments = at::kByte}};
+  const EngineOptions options{.dtype = at::kBFloat16,
+                              .layout = {.pp = 2, .dp = 2},
+                              .microbatches = 3,
+                              .sharding = {.zero = 3},
+                              .adamw = {.moments = at::kByte}};
   on_engines(options, tied_model, [&](Engine& engine) {
     for (int step = 1; step <= 5; ++step) engine.step(tiny_batch(step, 3, engine.mesh().replica(), 2));
     shards.at(engine.mesh().rank) = masters_of(engine, "0");
@@ -125,8 +131,11 @@ void inflate_some_gradients(Batch& batch) {
 TEST(PostValidation, GivesTheBitsOfTheWaitingOptimizer) {
   for (const char* kind : {"1f1b", "zb-h2", "zb-auto", "zb-v"}) {
     SCOPED_TRACE(kind);
-    EngineOptions options{
-        .dtype = at::kHalf, .layout = {.dp = 2}, .microbatches = 4, .clip = 3, .loss_scale = {.initial = 0x1p16}};
+    EngineOptions options{.dtype = at::kHalf,
+                          .layout = {.dp = 2},
+                          .microbatches = 4,
+                          .clip = 3,
+                          .loss_scale = {.initial = 0x1p16}};
     const TinyRun waiting = train_tiny(options, tied_model, 24, inflate_some_gradients);
 
     options.layout.pp = 3;
@@ -224,6 +233,25 @@ TEST(SharedMaster, GivesTheBitsOfASeparateOne) {
   }
 }
 
+TEST(Engine, AnEvaluationGivesTheLossOfTheNextStepAndChangesNothing) {
+  for (const char* kind : {"1f1b", "interleaved", "zb-v"}) {
+    const EngineOptions options{.layout = {.pp = 2, .dp = 2},
+                                .microbatches = 3,
+                                .schedule = {.kind = kind, .recompute = true},
+                                .sharding = {.zero = 3},
+                                .offload = kOffloadAll,
+                                .stress = kStress};
+    const TinyRun plain = train_tiny(options, tied_model, 3);
+    on_engines(options, tied_model, [&](Engine& engine) {
+      for (int step = 1; step <= 3; ++step) {
+        const Batch batch = tiny_batch(step, 3, engine.mesh().replica(), 2);
+        EXPECT_EQ(engine.evaluate(batch) / static_cast<double>(batch.tokens), plain.results[step - 1].loss);
+        EXPECT_EQ(engine.step(batch).loss, plain.results[step - 1].loss);
+      }
+    });
+  }
+}
+
 TEST(Engine, StopsOnAllRanksAfterTheSameStep) {
   const EngineOptions options{.layout = {.pp = 2, .dp = 2},
                               .microbatches = 2,
@@ -248,10 +276,12 @@ TEST(Engine, ARunErrorNamesTheActionUnderWay) {
     model[3] = std::make_unique<FunctionBlock>(model[3]->parameters()[0], fail);
     return model;
   };
-  EXPECT_ERROR(RunError, train_tiny({}, failing, 1), "In step 1, 3F0 (the forward of 3 on microbatch 0): lost");
+  EXPECT_ERROR(RunError, train_tiny({}, failing, 1),
+               "In step 1, 3F0 (the forward of 3 on microbatch 0): lost");
 }
 
-// Each replica's gradient is close to the largest fp32, so their sum would not be finite, while their mean is.
+// Each replica's gradient is close to the largest fp32, so their sum would not be finite, while their mean
+// is.
 TEST(Engine, TheSumOverReplicasDoesNotOverflow) {
   constexpr float kHuge = 3e38F;
   const auto model = [] {
@@ -264,17 +294,18 @@ TEST(Engine, TheSumOverReplicasDoesNotOverflow) {
       })};
     };
     nn::Model blocks;
-    blocks.push_back(
-        std::make_unique<FunctionBlock>(std::make_shared<Parameter>(ParameterSpec{.name = "p", .shape = {8}}), forward));
+    blocks.push_back(std::make_unique<FunctionBlock>(
+        std::make_shared<Parameter>(ParameterSpec{.name = "p", .shape = {8}}), forward));
     return blocks;
   };
-  on_engines({.layout = {.dp = 4}, .sharding = {.zero = 2, .each_microbatch = true}}, model, [](Engine& engine) {
-    const Batch batch{.microbatches = {{}}, .tokens = 4};
-    engine.compute_gradients(batch);
-    const Tensor gradient = gather_all(engine, State::Part::Gradient)[0];
-    engine.apply_gradients(batch);
-    EXPECT_TRUE(!gradient.defined() || at::allclose(gradient, at::full({8}, kHuge)));
-  });
+  on_engines({.layout = {.dp = 4}, .sharding = {.zero = 2, .each_microbatch = true}}, model,
+             [](Engine& engine) {
+               const Batch batch{.microbatches = {{}}, .tokens = 4};
+               engine.compute_gradients(batch);
+               const Tensor gradient = gather_all(engine, State::Part::Gradient)[0];
+               engine.apply_gradients(batch);
+               EXPECT_TRUE(!gradient.defined() || at::allclose(gradient, at::full({8}, kHuge)));
+             });
 }
 
 TEST(Engine, AnErrorInOneBlockEndsAllRanks) {

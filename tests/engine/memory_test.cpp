@@ -93,10 +93,12 @@ DecoderConfig deep_config() {
 
 Batch batch_of(int microbatches, int64_t length) {
   const at::Tensor ids = at::arange(length, at::kLong).remainder(100).unsqueeze(0);
-  return {.lr = 1e-3, .microbatches = std::vector(microbatches, nn::Microbatch{{ids}, ids}), .tokens = length};
+  return {
+      .lr = 1e-3, .microbatches = std::vector(microbatches, nn::Microbatch{{ids}, ids}), .tokens = length};
 }
 
-// The most that any rank has in tensors over two steps: all that lasts, and the peak of all that comes and goes.
+// The most that any rank has in tensors over two steps: all that lasts, and the peak of all that comes and
+// goes.
 int64_t largest_peak(const DecoderConfig& config, const EngineOptions& options, int64_t length) {
   std::vector<int64_t> peaks(options.layout.ranks());
   const Batch batch = batch_of(options.microbatches, length);
@@ -135,7 +137,8 @@ TEST(Memory, ZeroThreeInAPipelineHoldsItsShareAndThreeBlocks) {
       RecordProperty(cat("peak_of_stage_", zero, "_in_", dtype), cat(peak));
       return peak;
     };
-    const int64_t bound = 16 * parameters / 8 + 3 * largest_block * static_cast<int64_t>(at::elementSize(dtype) + 4);
+    const int64_t bound =
+        16 * parameters / 8 + 3 * largest_block * static_cast<int64_t>(at::elementSize(dtype) + 4);
     RecordProperty(cat("bound_in_", dtype), cat(bound));
     EXPECT_LE(peak_at(3), bound);
     EXPECT_GT(peak_at(2), bound);

@@ -27,7 +27,9 @@ class FunctionBlock : public nn::Block {
   using Function = std::function<nn::Tensors(const nn::Pass&, const nn::Tensors&, Parameter*)>;
 
   FunctionBlock(const std::shared_ptr<Parameter>& parameter, Function function, bool looks_up = false)
-      : Block(parameter->spec().name), parameter_(looks_up ? declare_table(parameter) : declare(parameter)), function_(std::move(function)) {}
+      : Block(parameter->spec().name),
+        parameter_(looks_up ? declare_table(parameter) : declare(parameter)),
+        function_(std::move(function)) {}
 
   nn::Tensors forward(const nn::Pass& pass, const nn::Tensors& inputs) override {
     return function_(pass, inputs, parameter_);
@@ -50,7 +52,8 @@ inline nn::Model tiny_model(bool tied, int frozen = 0) {
                                                      .frozen = std::ssize(model) < frozen});
   };
   const auto add = [&](const std::shared_ptr<Parameter>& parameter, FunctionBlock::Function function) {
-    model.push_back(std::make_unique<FunctionBlock>(parameter, std::move(function), /*looks_up=*/model.empty()));
+    model.push_back(
+        std::make_unique<FunctionBlock>(parameter, std::move(function), /*looks_up=*/model.empty()));
   };
   using nn::Pass, nn::Tensors;
 
@@ -96,7 +99,8 @@ struct TinyRun {
 };
 
 // Calls `body` on each rank's thread, with the options made ready for the test's device.
-inline void on_ranks(EngineOptions options, const std::function<void(const EngineOptions&, const World&)>& body) {
+inline void on_ranks(EngineOptions options,
+                     const std::function<void(const EngineOptions&, const World&)>& body) {
   options.device = device();
   options.offload.folder = std::filesystem::temp_directory_path();
   const auto rank = [&](const World& world) {

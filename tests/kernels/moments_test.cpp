@@ -26,8 +26,7 @@ TEST_P(Moments, DecayInStepsFarBelowTheirLastPlace) {
     step.beta1 = step.beta2 = kBeta;
     // One element keeps its gradient, so that a shared scale cannot do the decaying.
     const Tensor steady = (at::arange(kTile, device()) == 0).to(at::kFloat);
-    for (step.number = 2; step.number < 2 + kSteps; ++step.number)
-      kernels.update(steady, step, state);
+    for (step.number = 2; step.number < 2 + kSteps; ++step.number) kernels.update(steady, step, state);
     const double decay = std::pow(kBeta, kSteps);
     EXPECT_LT(relative_error(first_magnitudes(state).slice(0, 1), start.slice(0, 1) * decay), 0.05);
     EXPECT_LT(relative_error(second_magnitudes(state).slice(0, 1), start.slice(0, 1).square() * decay), 0.1);

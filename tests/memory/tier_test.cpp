@@ -13,7 +13,9 @@ class Tiered : public ::testing::Test {
  protected:
   static constexpr std::chrono::microseconds kDelay{500};
 
-  at::Tensor filled(int64_t count, double value) const { return pool.empty({count}, at::kFloat).fill_(value); }
+  at::Tensor filled(int64_t count, double value) const {
+    return pool.empty({count}, at::kFloat).fill_(value);
+  }
 
   Pool pool{testing::device(), /*poison=*/true};
   Tier tier{pool, std::filesystem::temp_directory_path(), kDelay};

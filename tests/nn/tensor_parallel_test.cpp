@@ -11,8 +11,8 @@ constexpr int64_t kTokens = 24;
 constexpr int64_t kHidden = 16;
 constexpr int64_t kOwnWidth = 10;
 
-// What a column-parallel and a row-parallel layer hold between I and W, beyond the operands that are the rank's
-// own anyway: the first one's output gradient and the second one's input.
+// What a column-parallel and a row-parallel layer hold between I and W, beyond the operands that are the
+// rank's own anyway: the first one's output gradient and the second one's input.
 int64_t bytes_of_gathered_operands(int tp, bool sp) {
   std::atomic<int64_t> bytes;
   run_on_threads(tp, [&](const World& world) {
@@ -21,7 +21,9 @@ int64_t bytes_of_gathered_operands(int tp, bool sp) {
     const Linear column{.weight = bench.parameter({kOwnWidth, kHidden}), .split = Split::Outputs};
     const Linear row{.weight = bench.parameter({kHidden, kOwnWidth}), .split = Split::Inputs};
     const int64_t before = bench.runtime.pool.live_bytes();
-    backward(linear(bench.pass, linear(bench.pass, bench.input({1, sp ? kTokens / tp : kTokens, kHidden}), column), row).sum());
+    backward(linear(bench.pass,
+                    linear(bench.pass, bench.input({1, sp ? kTokens / tp : kTokens, kHidden}), column), row)
+                 .sum());
     bench.queue.close_entry();
 
     bytes = bench.saved.bytes() - 2 * kTokens * kOwnWidth * 4;

@@ -13,8 +13,9 @@ constexpr Verdict kPlainStep{.gradient_scale = 1};
 // One block with a parameter of each group, and an empty one.
 struct Optimized {
   explicit Optimized(at::ScalarType dtype, const AdamWOptions& options = {}, bool offloads = false)
-      : runtime(testing::device(), dtype, {.poison = true},
-                {.gradients = offloads, .optimizer = offloads, .folder = std::filesystem::temp_directory_path()}),
+      : runtime(
+            testing::device(), dtype, {.poison = true},
+            {.gradients = offloads, .optimizer = offloads, .folder = std::filesystem::temp_directory_path()}),
         optimizer(store, options, runtime) {
     for (const Piece& piece : held().pieces) {
       const at::Tensor master = at::zeros({piece.padded.size()});
@@ -34,7 +35,9 @@ struct Optimized {
   }
 
   double first_master(const Parameter& parameter) {
-    return optimizer.read(held(), *std::ranges::find(held().pieces, &parameter, &Piece::parameter)).master[0].item<double>();
+    return optimizer.read(held(), *std::ranges::find(held().pieces, &parameter, &Piece::parameter))
+        .master[0]
+        .item<double>();
   }
 
   // As a pass would see them.

@@ -6,8 +6,8 @@
 #include "fullbore/base/error.h"
 #include "fullbore/schedule/swaps.h"
 #include "fullbore/schedule/verify.h"
-#include "support/errors.h"
 #include "schedule/samples.h"
+#include "support/errors.h"
 
 namespace fullbore::schedule {
 namespace {
@@ -64,7 +64,8 @@ TEST(Reductions, OfATiedBlockGoFirst) {
 }
 
 TEST(Reductions, CanFollowEachMicrobatch) {
-  const Program program = add_reductions(join_backward(generate({"zb-h1", 2, 2}), {1}), /*each_microbatch=*/true);
+  const Program program =
+      add_reductions(join_backward(generate({"zb-h1", 2, 2}), {1}), /*each_microbatch=*/true);
   EXPECT_EQ(cells(program.actions[1]), "1F0 1B0 1REDUCE_GRAD0 1F1 1B1 1REDUCE_GRAD");
   EXPECT_NO_THROW(verify(program));
 }
@@ -102,7 +103,8 @@ TEST(Swaps, AreVerified) {
   const Program sound = add_swaps(lower(generate({"1f1b", 1, 1}), {0, 0, 0}), Cargo::Weights);
   const auto without = [&](int place) {
     Program program = sound;
-    program.actions[0].erase(place < 0 ? program.actions[0].end() + place : program.actions[0].begin() + place);
+    program.actions[0].erase(place < 0 ? program.actions[0].end() + place
+                                       : program.actions[0].begin() + place);
     return program;
   };
   EXPECT_ERROR(UserError, verify(without(1)), "1F0 needs 1UNSHARD before it");

@@ -67,7 +67,7 @@ class Rehearsal {
   }
 
   bool is_ready(const Action& action) {
-    const auto [op, stage, microbatch, peer] = action;
+    const auto [op, stage, microbatch, peer, cargo] = action;
     switch (op) {
       case Forward:
         return has_inputs(action);
@@ -98,7 +98,7 @@ class Rehearsal {
     auto& [sends, receives] = channels_[is_send(action.op) ? std::pair(own, peer) : std::pair(peer, own)];
     (is_send(action.op) ? sends : receives).push_back(action);
     if (sends.empty() || receives.empty()) return;
-    const auto [op, stage, microbatch, to] = sends.front();
+    const auto [op, stage, microbatch, to, cargo] = sends.front();
     garbled_ |= receives.front() !=
                 Action{op == SendForward ? ReceiveForward : ReceiveBackward, to, microbatch, stage};
     done_.insert(receives.front());

@@ -9,14 +9,6 @@
 namespace fullbore {
 namespace {
 
-std::vector<BlockParameters> place_parameters(const nn::Model& model, const std::vector<int>& rank_of_block) {
-  std::vector<BlockParameters> blocks;
-  blocks.reserve(model.size());
-  for (size_t block = 0; block < model.size(); ++block)
-    blocks.push_back({model[block]->uses(), rank_of_block[block]});
-  return blocks;
-}
-
 Demands demands_of(const EngineOptions& options) {
   Demands demands{.reduces_each_microbatch = options.sharding.each_microbatch,
                   .keeps_gradient_order = options.sharding.in_order};
@@ -37,7 +29,8 @@ Engine::Engine(nn::Model model, const nn::Microbatch& typical, const EngineOptio
                  demands_of(options)),
       mesh_(std::move(world), options.layout),
       everyone_(mesh_.connect_all("everyone")),
-      parameters_(place_parameters(model_, scheduler_.rank_of_block()), options.sharding, runtime_, mesh_),
+      parameters_(nn::place_parameters(model_, scheduler_.rank_of_block()), options.sharding, runtime_,
+                  mesh_),
       optimizer_(parameters_, options.adamw, runtime_),
       state_(parameters_, optimizer_, everyone_, options.dtype),
       judge_(options.clip, options.dtype == at::kHalf ? LossScale(options.loss_scale) : LossScale()),
@@ -123,6 +116,24 @@ StepResult Engine::apply_gradients(const Batch& batch, const Batch* next) {
   result.lane_seconds = take_lane_seconds();
   result.seconds = now() - std::exchange(step_start_, std::nullopt).value();
   return result;
+}
+
+double Engine::evaluate(const Batch& batch) {
+  FULLBORE_ASSERT(!step_start_ && !opened_step_, "A step is under way");
+  step_start_ = now();
+  StepTotals totals;
+  timed("evaluation", batch.step, [&] {
+    executor_.set_recording(false);
+    executor_.run(scheduler_.forwards().actions[mesh_.pipeline_rank()], batch.microbatches, std::nullopt);
+    tally_.start(/*idle_seconds=*/0, /*wants_to_stop=*/false);
+    totals = tally_.finish();
+  });
+  // None of this belongs to the next step.
+  phase_seconds_.clear();
+  take_idle_seconds();
+  take_lane_seconds();
+  step_start_.reset();
+  return totals.loss_sum;
 }
 
 void Engine::run(const schedule::Program& phase, const Batch& batch) {

@@ -58,6 +58,10 @@ class Engine {
   void compute_gradients(const Batch& batch);
   StepResult apply_gradients(const Batch& batch, const Batch* next = nullptr);
 
+  // The sum of the batch's losses, by forwards alone. The step before it must not have been told its next
+  // batch.
+  double evaluate(const Batch& batch);
+
   // Between steps, these two are all that a run needs to go on. The progress is the same on every rank.
   State& state() { return state_; }
   Json progress() const;

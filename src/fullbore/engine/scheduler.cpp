@@ -66,6 +66,7 @@ Scheduler::Scheduler(const nn::Model& model, const nn::Microbatch& typical, Sche
     if (model[block]->uses().dense.empty()) lookup_blocks_.insert(block);
   }
   plan(blocks, /*latency=*/0);
+  forwards_ = add_transfers(add_swaps(keep_forwards(waiting_), schedule::Cargo::Weights));
 }
 
 bool Scheduler::wants_costs() const {

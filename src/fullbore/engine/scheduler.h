@@ -43,6 +43,8 @@ class Scheduler {
   const schedule::Phases& waiting() const { return waiting_; }
   // For a step whose opening runs ahead. None without post-validation.
   const std::optional<schedule::Phases>& ahead() const { return ahead_; }
+  // For an evaluation.
+  const schedule::Program& forwards() const { return forwards_; }
 
   const std::vector<int>& rank_of_block() const { return waiting_.rest.rank_of_stage; }
 
@@ -68,6 +70,7 @@ class Scheduler {
   schedule::Costs costs_;
   schedule::Phases waiting_;
   std::optional<schedule::Phases> ahead_;
+  schedule::Program forwards_;
 };
 
 }  // namespace fullbore

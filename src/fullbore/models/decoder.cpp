@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "fullbore/base/error.h"
+#include "fullbore/memory/stream.h"
 #include "fullbore/models/decoder_block.h"
+#include "fullbore/nn/cached_attention.h"
 #include "fullbore/nn/embedding.h"
 #include "fullbore/nn/functions.h"
 #include "fullbore/nn/head.h"
@@ -35,7 +37,9 @@ class EmbeddingBlock : public DecoderBlock {
     const Tensor& ids = inputs[0];
     Tensor x = nn::embed(pass, ids, tokens_);
     if (positions_.table != nullptr) {
-      x = nn::add(pass, x, nn::embed(pass, at::arange(ids.size(1), at::kLong).expand_as(ids), positions_));
+      const Tensor& given = pass.microbatch.positions;
+      const Tensor positions = given.defined() ? given : at::arange(ids.size(1), at::kLong).expand_as(ids);
+      x = nn::add(pass, x, nn::embed(pass, positions, positions_));
     }
     x = nn::leave(pass, x);
     const kernels::Dropout dropout = dropout_at(pass, "embedding", config().dropouts.embedding);
@@ -100,12 +104,16 @@ class AttentionBlock : public DecoderBlock {
     const auto [x, residual] = nn::fork(pass, inputs[0], norm_);
     Tensors heads = nn::linears(pass, x, inputs_);
     for (Tensor& projected : heads) projected = projected.unflatten(-1, {-1, config().head_size});
-    const Tensor attended = nn::attend(
-        pass, {position(pass, heads[0], query_norm_), position(pass, heads[1], key_norm_), heads[2]},
-        {.scale = static_cast<float>(layer_.attention_scale),
-         .window = layer_.window,
-         .dropout = dropout_at(pass, "attention", config().dropouts.attention),
-         .first_head = own_.query.begin});
+    const kernels::QueryKeyValue in{position(pass, heads[0], query_norm_),
+                                    position(pass, heads[1], key_norm_), heads[2]};
+    const Tensor& positions = pass.microbatch.positions;
+    const kernels::Attention attention{
+        .scale = static_cast<float>(layer_.attention_scale),
+        .window = layer_.window,
+        .dropout = dropout_at(pass, "attention", config().dropouts.attention),
+        .first_head = own_.query.begin,
+        .positions = positions.defined() ? upload(positions, x.device()) : positions};
+    const Tensor attended = (pass.cache != nullptr ? nn::attend_with_cache : nn::attend)(pass, in, attention);
     return {write_back(pass, attended.flatten(-2), output_, residual)};
   }
 
@@ -124,6 +132,10 @@ class AttentionBlock : public DecoderBlock {
   Tensor position(const Pass& pass, Tensor x, const std::optional<nn::Norm>& norm) const {
     if (norm) x = nn::normalize(pass, x, *norm);
     if (!rotary_) return x;
+    if (const Tensor& positions = pass.microbatch.positions; positions.defined()) {
+      const auto [cos, sin] = rotary_->tables_at(positions, x.device());
+      return nn::rotate(pass, x.flatten(0, 1).unsqueeze(0), cos, sin).view_as(x);
+    }
     const auto [cos, sin] = rotary_->tables(x.size(1), x.device());
     return nn::rotate(pass, x, cos, sin);
   }
@@ -177,7 +189,9 @@ class HeadBlock : public DecoderBlock {
         head_{declare(std::move(weight)), config().logits_limit} {}
 
   Tensors forward(const Pass& pass, const Tensors& inputs) override {
-    return {nn::head_loss(pass, nn::normalize(pass, inputs[0], norm_), pass.microbatch.targets, head_)};
+    const Tensor x = nn::normalize(pass, inputs[0], norm_);
+    if (pass.cache != nullptr) return {nn::last_logits(pass, x, head_)};
+    return {nn::head_loss(pass, x, pass.microbatch.targets, head_)};
   }
 
   bool can_defer(const Microbatch& typical) const override {

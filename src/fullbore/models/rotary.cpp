@@ -3,8 +3,11 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
+
+#include "fullbore/memory/stream.h"
 
 namespace fullbore {
 namespace {
@@ -63,6 +66,14 @@ Rotary::Tables Rotary::tables(int64_t positions, at::Device device) {
     longest_ = {.cos = both[0].to(device), .sin = both[1].to(device)};
   }
   return {.cos = longest_.cos.narrow(0, 0, positions), .sin = longest_.sin.narrow(0, 0, positions)};
+}
+
+Rotary::Tables Rotary::tables_at(const at::Tensor& positions, at::Device device) {
+  // In steps, since a text that is generated asks for one position more each time.
+  const auto [cos, sin] =
+      tables(static_cast<int64_t>(std::bit_ceil<uint64_t>(positions.max().item<int64_t>() + 1)), device);
+  const at::Tensor rows = upload(positions.flatten(), device);
+  return {.cos = cos.index_select(0, rows), .sin = sin.index_select(0, rows)};
 }
 
 }  // namespace fullbore

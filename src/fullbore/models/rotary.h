@@ -33,6 +33,8 @@ class Rotary {
   Rotary(const RotaryConfig& config, int64_t head_size);
 
   Tables tables(int64_t positions, at::Device device);
+  // A row for each of these positions, which are on the host.
+  Tables tables_at(const at::Tensor& positions, at::Device device);
 
  private:
   std::vector<float> frequencies_;

@@ -15,4 +15,17 @@ std::vector<Parameter*> parameters_of(const Model& model) {
   return parameters;
 }
 
+Model frozen(Model model) {
+  for (Parameter* parameter : parameters_of(model)) parameter->freeze();
+  return model;
+}
+
+std::vector<BlockParameters> place_parameters(const Model& model, const std::vector<int>& rank_of_block) {
+  std::vector<BlockParameters> blocks;
+  blocks.reserve(model.size());
+  for (size_t block = 0; block < model.size(); ++block)
+    blocks.push_back({model[block]->uses(), rank_of_block[block]});
+  return blocks;
+}
+
 }  // namespace fullbore::nn

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "fullbore/nn/pass.h"
-#include "fullbore/params/parameter.h"
+#include "fullbore/params/store.h"
 
 namespace fullbore::nn {
 
@@ -60,5 +60,10 @@ using Model = std::vector<std::unique_ptr<Block>>;
 
 // Each one once, in the order of the blocks.
 std::vector<Parameter*> parameters_of(const Model& model);
+
+// For a model that only runs forward, and so needs neither gradients nor optimizer state.
+Model frozen(Model model);
+
+std::vector<BlockParameters> place_parameters(const Model& model, const std::vector<int>& rank_of_block);
 
 }  // namespace fullbore::nn

@@ -30,7 +30,7 @@ Tensor rotate(const Pass& pass, const Tensor& x, const Tensor& cos, const Tensor
 }
 
 kernels::Dropout dropout_at(const Pass& pass, std::string_view site, float probability) {
-  kernels::Dropout dropout{.probability = probability,
+  kernels::Dropout dropout{.probability = pass.training ? probability : 0,
                            .key = pass.random.with(site),
                            .first_sample = pass.microbatch.first_sample};
   if (pass.peers.sequence) {

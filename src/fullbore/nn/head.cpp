@@ -42,11 +42,10 @@ void score_in_slices(const Pass& pass, const Tensor& logits, const Tensor& targe
                                   pass.loss.gradient_scale, grad_logits);
 }
 
-// Reports the losses, writes grad_x, and returns the logits' gradient.
-Tensor backward_from(const Pass& pass, const Tensor& logits, const Tensor& targets, const Head& head,
-                     const Tensor& grad_x) {
-  Tensor grad_logits =
-      grad_x.scalar_type() == at::kFloat ? logits : pass.empty(logits.sizes(), grad_x.scalar_type());
+// Reports the losses, and returns the logits' gradient in the model's type.
+Tensor score(const Pass& pass, const Tensor& logits, const Tensor& targets, const Head& head) {
+  const at::ScalarType type = pass.runtime.dtype;
+  Tensor grad_logits = type == at::kFloat ? logits : pass.empty(logits.sizes(), type);
   if (pass.peers.tensor.size() > 1) {
     score_in_slices(pass, logits, targets, head.weight->spec().slice(), grad_logits);
   } else {
@@ -54,19 +53,20 @@ Tensor backward_from(const Pass& pass, const Tensor& logits, const Tensor& targe
     pass.kernels().cross_entropy(logits, targets, pass.loss.gradient_scale, losses, grad_logits);
     pass.report(losses);
   }
-  pass.kernels().matmul(grad_logits, head.weight->weight(), {}, grad_x);
   return grad_logits;
 }
 
-void backward_in_chunks(const Pass& pass, const Tensor& x, const Tensor& targets, const Head& head,
-                        const Tensor& grad_x) {
+// With a grad_x to write, it also adds to the weight's gradient.
+void score_in_chunks(const Pass& pass, const Tensor& x, const Tensor& targets, const Head& head,
+                     const Tensor& grad_x = {}) {
   const int64_t tokens = x.size(0);
   const int64_t chunks =
       ceil_div(tokens, std::max(kLeastChunk, tokens_within_limit(head, pass.peers.tensor.size())));
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     const auto part = [&](const Tensor& whole) { return Extent{0, tokens}.part(chunk, chunks).in(whole); };
-    const Tensor grad_logits =
-        backward_from(pass, logits_of(pass, part(x), head), part(targets), head, part(grad_x));
+    const Tensor grad_logits = score(pass, logits_of(pass, part(x), head), part(targets), head);
+    if (!grad_x.defined()) continue;
+    pass.kernels().matmul(grad_logits, head.weight->weight(), {}, part(grad_x));
     if (trains(head.weight)) add_product(pass.runtime, part(x), grad_logits, *head.weight);
   }
 }
@@ -79,23 +79,33 @@ bool Head::works_in_chunks(int64_t tokens, int tensor_ranks) const {
 
 Tensor head_loss(const Pass& pass, const Tensor& stream, const Tensor& targets, const Head& head) {
   const Tensor x = enter(pass, stream);
+  const Tensor flat_targets = upload(targets.contiguous().flatten(), x.device());
+  if (!pass.training) {
+    score_in_chunks(pass, as_rows(x), flat_targets, head);
+    return pass.empty({}, at::kFloat);
+  }
   Operation operation({x}, /*has_effects=*/true);
   const Saved logits = pass.can_defer ? pass.save(logits_of(pass, as_rows(x), head)) : Saved();
 
-  return operation.finish(
-      pass.empty({}, at::kFloat), [&pass, head, targets, logits, input = save_shared(pass, as_rows(x)),
-                                   sizes = x.sizes().vec(), type = x.scalar_type()](const Tensors&) {
-        const Tensor grad_x = pass.empty(sizes, type);
-        const Tensor flat_targets = upload(targets.contiguous().flatten(), grad_x.device());
-        if (!pass.can_defer) {
-          backward_in_chunks(pass, input.get(), flat_targets, head, as_rows(grad_x));
-          return Tensors{grad_x};
-        }
-        if (trains(head.weight) && !pass.queue.open_entry_waits()) input.prefetch();
-        const Tensor grad_logits = backward_from(pass, logits.get(), flat_targets, head, as_rows(grad_x));
-        if (trains(head.weight)) pass.queue.defer({add_product, input, pass.save(grad_logits), head.weight});
-        return Tensors{grad_x};
-      });
+  return operation.finish(pass.empty({}, at::kFloat),
+                          [&pass, head, flat_targets, logits, input = save_shared(pass, as_rows(x)),
+                           sizes = x.sizes().vec()](const Tensors&) {
+                            const Tensor grad_x = pass.empty(sizes, pass.runtime.dtype);
+                            if (!pass.can_defer) {
+                              score_in_chunks(pass, input.get(), flat_targets, head, as_rows(grad_x));
+                              return Tensors{grad_x};
+                            }
+                            if (trains(head.weight) && !pass.queue.open_entry_waits()) input.prefetch();
+                            const Tensor grad_logits = score(pass, logits.get(), flat_targets, head);
+                            pass.kernels().matmul(grad_logits, head.weight->weight(), {}, as_rows(grad_x));
+                            if (trains(head.weight))
+                              pass.queue.defer({add_product, input, pass.save(grad_logits), head.weight});
+                            return Tensors{grad_x};
+                          });
+}
+
+Tensor last_logits(const Pass& pass, const Tensor& x, const Head& head) {
+  return logits_of(pass, x.select(1, -1), head);
 }
 
 }  // namespace fullbore::nn

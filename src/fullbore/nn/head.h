@@ -19,7 +19,10 @@ struct Head {
 };
 
 // A scalar without a value. Its backward reports the loss of each token of the residual stream against
-// targets[...], and starts from the step's gradient scale.
+// targets[...], and starts from the step's gradient scale. Outside training, the forward reports them.
 Tensor head_loss(const Pass& pass, const Tensor& stream, const Tensor& targets, const Head& head);
+
+// For generating text on one rank: the logits[B, vocabulary] of the last token of x[B, S, H].
+Tensor last_logits(const Pass& pass, const Tensor& x, const Head& head);
 
 }  // namespace fullbore::nn

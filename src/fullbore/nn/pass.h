@@ -16,12 +16,14 @@ struct Microbatch {
   Tensors inputs;  // Of the first block.
   Tensor targets;
   int64_t first_sample = 0;  // Its place in the step's whole batch, which keys its dropout.
+  // For a language model whose rows are not one text from its start: each token's place in its own text.
+  Tensor positions;
 };
 
 // The loss of a step, to which the last block adds.
 //
-// Only a backward may use it. A forward then has no effect beyond its own graph, so it can be run again, or
-// be run before the previous step has settled the loss scale.
+// In training, only a backward may use it. A forward then has no effect beyond its own graph, so it can be
+// run again, or be run before the previous step has settled the loss scale.
 struct StepLoss {
   float gradient_scale = 1;  // The gradient of each term: the loss scale over the step's count of terms.
   Tensor bins;               // The exact sum of the terms.
@@ -35,8 +37,10 @@ struct Pass {
   WeightGradientQueue& queue;
   const StepLoss& loss;
   Microbatch microbatch;
-  RandomKey random;                       // Of this block in this step.
-  bool can_defer = true;                  // As the block has said.
+  RandomKey random;          // Of this block in this step.
+  bool can_defer = true;     // As the block has said.
+  bool training = true;      // Otherwise nothing is dropped, and no backward follows.
+  Tensors* cache = nullptr;  // While text is generated: what the block keeps from token to token.
   std::vector<Saved>* journal = nullptr;  // Gets what a forward saves.
 
   const kernels::Kernels& kernels() const { return runtime.kernels; }

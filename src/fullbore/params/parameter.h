@@ -61,6 +61,8 @@ class Parameter {
 
   const ParameterSpec& spec() const { return spec_; }
   bool trainable() const { return !spec_.frozen; }
+  // Before it gets storage.
+  void freeze() { spec_.frozen = true; }
   // Of the slice.
   const std::vector<int64_t>& shape() const { return shape_; }
   int64_t numel() const { return c10::multiply_integers(shape_); }

@@ -24,8 +24,8 @@ Executor::Executor(const nn::Model& model, const nn::Microbatch& typical, const 
 }
 
 void Executor::run(std::span<const Action> actions, std::span<const nn::Microbatch> microbatches,
-                   RandomKey random) {
-  const c10::AutoGradMode with_graphs(true);
+                   std::optional<RandomKey> random) {
+  const c10::AutoGradMode with_graphs(random.has_value());
   for (const Action& action : actions) {
     *current_.lock() = action;
     perform(action, microbatches, random);
@@ -46,7 +46,8 @@ void Executor::compute(Op op, const Action& action, const Work& work) {
                       .saved_bytes = workspace_.saved.bytes() - saved});
 }
 
-void Executor::perform(const Action& action, std::span<const nn::Microbatch> microbatches, RandomKey random) {
+void Executor::perform(const Action& action, std::span<const nn::Microbatch> microbatches,
+                       std::optional<RandomKey> random) {
   const int block = action.stage;
   const int microbatch = action.microbatch;
   Stage& stage = stages_.at(block);

@@ -31,9 +31,9 @@ class Executor {
   Executor(const nn::Model& model, const nn::Microbatch& typical, const schedule::Program& program,
            const Runtime& runtime, Mesh& mesh, ParameterStore& parameters);
 
-  // A step's actions may come in several calls. `random` is the step's key.
+  // A step's actions may come in several calls. `random` is the step's key. An evaluation has none.
   void run(std::span<const schedule::Action> actions, std::span<const nn::Microbatch> microbatches,
-           RandomKey random);
+           std::optional<RandomKey> random);
   // Undoes the actions run so far in this step: forwards, and transfers that all complete.
   void discard();
   // Checks that the step has left nothing behind.
@@ -52,7 +52,7 @@ class Executor {
 
  private:
   void perform(const schedule::Action& action, std::span<const nn::Microbatch> microbatches,
-               RandomKey random);
+               std::optional<RandomKey> random);
   void swap(const schedule::Action& action, Stage& stage);
 
   // Runs the work, and records it as `op`.

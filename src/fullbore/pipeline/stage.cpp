@@ -9,20 +9,16 @@
 
 namespace fullbore::pipeline {
 
-void Stage::forward(int microbatch, const nn::Microbatch& data, RandomKey random) {
-  const nn::Pass pass{.runtime = workspace_.runtime,
-                      .peers = workspace_.peers,
-                      .saved = workspace_.saved,
-                      .queue = queue_,
-                      .loss = workspace_.loss,
-                      .microbatch = data,
-                      .random = random.with(index_),
-                      .can_defer = can_defer_};
-  Graph& graph = graphs_.emplace(microbatch, Graph{.pass = pass}).first->second;
+void Stage::forward(int microbatch, const nn::Microbatch& data, std::optional<RandomKey> random) {
+  Graph& graph = graphs_.emplace(microbatch, Graph{.pass = workspace_.pass(queue_, data)}).first->second;
+  graph.pass.random = random.value_or(RandomKey()).with(index_);
+  graph.pass.training = random.has_value();
+  graph.pass.can_defer = can_defer_;
   graph.pass.journal = &graph.saved;
   if (!is_first()) graph.inputs = receive(workspace_.mailboxes, inbound(microbatch));
   const nn::Tensors outputs = block_.forward(graph.pass, is_first() ? data.inputs : graph.inputs);
   graph.root = is_last_ ? outputs.at(0) : send(workspace_.mailboxes, outbound(microbatch), outputs);
+  if (!random) graphs_.erase(microbatch);
 }
 
 void Stage::forget(int microbatch) {

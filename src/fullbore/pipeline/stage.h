@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -17,6 +18,10 @@ struct Workspace {
   SavedTensors saved;
   nn::StepLoss loss;
   Mailboxes mailboxes;
+
+  nn::Pass pass(nn::WeightGradientQueue& queue, const nn::Microbatch& microbatch) {
+    return {runtime, peers, saved, queue, loss, microbatch, RandomKey()};
+  }
 };
 
 // One block as a stage of a lowered program: its graphs, one for each microbatch between F and I, and its
@@ -30,8 +35,8 @@ class Stage {
         can_defer_(can_defer),
         workspace_(workspace) {}
 
-  // `random` is the step's key.
-  void forward(int microbatch, const nn::Microbatch& data, RandomKey random);
+  // `random` is the step's key. An evaluation has none, and keeps no graph.
+  void forward(int microbatch, const nn::Microbatch& data, std::optional<RandomKey> random);
   // Drops the graph but for its inputs, from which recompute() builds it again.
   void forget(int microbatch);
   void recompute(int microbatch);

@@ -200,6 +200,16 @@ Phases split_opening(const Program& with_transfers) {
   return phases;
 }
 
+Program keep_forwards(const Phases& phases) {
+  Program forwards = phases.opening;
+  for (int rank = 0; rank < forwards.ranks(); ++rank) {
+    std::vector<Action>& actions = forwards.actions[rank];
+    actions.insert(actions.end(), phases.rest.actions[rank].begin(), phases.rest.actions[rank].end());
+    std::erase_if(actions, [](const Action& action) { return action.op != Op::Forward; });
+  }
+  return forwards;
+}
+
 std::optional<Action> first_reordered_gradient(const Program& program) {
   std::vector<int> gradients(program.stages());
   for (const std::vector<Action>& actions : program.actions) {

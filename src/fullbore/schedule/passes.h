@@ -39,6 +39,10 @@ struct Phases {
 
 Phases split_opening(const Program& with_transfers);
 
+// The forwards of a step, for a run without a backward. Swaps and transfers can be added to them, but they
+// are not a whole step, and do not verify.
+Program keep_forwards(const Phases& phases);
+
 // The first W or B that comes before that of an earlier microbatch.
 std::optional<Action> first_reordered_gradient(const Program& program);
 
