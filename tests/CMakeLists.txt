@@ -23,6 +23,6 @@ function(fullbore_test name)
   add_test(NAME ${name} COMMAND test_${name} --gtest_brief=1)
 endfunction()
 
-foreach(layer base schedule kernels io memory comm optim nn pipeline engine)
+foreach(layer base schedule kernels io memory comm optim nn pipeline checkpoint engine)
   fullbore_test(${layer})
 endforeach()

@@ -89,6 +89,15 @@ void write_text(const fs::path& path, std::string_view text) {
   file.commit();
 }
 
+void sync_file(const fs::path& path) {
+  const FileDescriptor file = open_file(path, O_WRONLY);
+  if (!file || ::fsync(file.get()) != 0) fail_to_write(path);
+}
+
+void sync_folder(const fs::path& path) {
+  if (const FileDescriptor folder = open_file(path / ".", O_RDONLY)) ::fsync(folder.get());
+}
+
 FileDescriptor::~FileDescriptor() {
   if (number_ >= 0) ::close(number_);
 }
@@ -132,8 +141,7 @@ void OutputFile::write(int64_t offset, std::span<const std::byte> bytes) {
 void OutputFile::commit() {
   if (::fsync(descriptor_.get()) != 0 || ::rename(draft_.c_str(), path_.c_str()) != 0) fail_to_write(path_);
   descriptor_ = FileDescriptor();
-  // The new name is on disk once its folder is. Some file systems cannot sync a folder, which is no failure.
-  if (const FileDescriptor folder = open_file(path_.parent_path() / ".", O_RDONLY)) ::fsync(folder.get());
+  sync_folder(path_.parent_path());
 }
 
 MappedFile::MappedFile(const fs::path& path) {

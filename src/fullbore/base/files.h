@@ -17,6 +17,11 @@ std::string read_text(const std::filesystem::path& path);
 // Replaces the file at once or not at all. A device or a pipe is simply written to.
 void write_text(const std::filesystem::path& path, std::string_view text);
 
+// Returns when what has been written to the file is on disk.
+void sync_file(const std::filesystem::path& path);
+// The same for the names in a folder. Some file systems cannot do that, which is no failure.
+void sync_folder(const std::filesystem::path& path);
+
 // What errno says.
 std::string system_message();
 

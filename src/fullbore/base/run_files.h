@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <string_view>
 
 namespace fullbore {
@@ -12,7 +13,8 @@ void make_folder(const std::filesystem::path& path);
 // A file that grows by a line at a time, which others can read as soon as it is added.
 class LogFile {
  public:
-  explicit LogFile(std::filesystem::path path);
+  // Of the lines that the file has, it keeps those before the first that is torn or that `keep` rejects.
+  explicit LogFile(std::filesystem::path path, const std::function<bool(std::string_view)>& keep = nullptr);
 
   void add(std::string_view line);
 

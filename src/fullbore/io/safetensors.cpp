@@ -54,10 +54,6 @@ struct Entry {
   int64_t end = 0;
 };
 
-std::span<std::byte> bytes_of(const at::Tensor& tensor) {
-  return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
-}
-
 std::string read_header(const InputFile& file) {
   const std::string source = file.path().string();
   FULLBORE_REQUIRE(file.size() >= kLengthBytes, source, " is truncated: it has only ", file.size(),
@@ -183,13 +179,17 @@ int64_t TensorInfo::bytes() const {
   return c10::multiply_integers(shape) * static_cast<int64_t>(at::elementSize(type));
 }
 
+std::span<std::byte> bytes_of(const at::Tensor& tensor) {
+  return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
+}
+
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(path) {
   const std::string header = read_header(file_);
-  const int64_t data_start = kLengthBytes + std::ssize(header);
+  data_start_ = kLengthBytes + std::ssize(header);
   std::vector<Entry> entries = parse_header(header, path.string());
-  check_cover(entries, file_.size() - data_start, path.string());
+  check_cover(entries, file_.size() - data_start_, path.string());
   for (const Entry& entry : entries) {
-    offsets_.emplace(entry.info.name, data_start + entry.begin);
+    offsets_.emplace(entry.info.name, data_start_ + entry.begin);
     tensors_.emplace(entry.info.name, entry.info);
   }
 }

@@ -24,6 +24,9 @@ struct TensorInfo {
   bool operator==(const TensorInfo&) const = default;
 };
 
+// Of a contiguous tensor on the host.
+std::span<std::byte> bytes_of(const at::Tensor& tensor);
+
 // A part of a tensor's first dimension. It may reach past the end.
 struct RowRange {
   int64_t first;
@@ -40,11 +43,16 @@ class SafetensorsFile {
 
   const std::map<std::string, TensorInfo>& tensors() const { return tensors_; }
 
+  // Places in the file: where the header ends, and where a tensor starts.
+  int64_t data_start() const { return data_start_; }
+  int64_t offset_of(const std::string& name) const { return offsets_.at(name); }
+
   // A new CPU tensor. Any thread may call it.
   at::Tensor read(const std::string& name, std::optional<RowRange> rows = {}) const;
 
  private:
   InputFile file_;
+  int64_t data_start_ = 0;
   std::map<std::string, TensorInfo> tensors_;
   std::map<std::string, int64_t> offsets_;  // From the start of the file.
 };

@@ -1,10 +1,13 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <limits>
 
+#include "fullbore/kernels/moments.h"
 #include "fullbore/kernels/optimizer_kernels.h"
 
 namespace fullbore::kernels {
@@ -180,6 +183,19 @@ void load_master(const AdamWState& state, const Tensor& master) {
 }
 
 }  // namespace
+
+Tensor decode_moment(const Moment& moment, int squarings) {
+  return load_moment(Slice{0, moment.values.numel()}.of(moment), squarings).view(-1);
+}
+
+Moment encode_moment(const Tensor& values, int squarings, at::ScalarType type) {
+  Moment moment{at::empty(values.sizes(), values.options().dtype(type))};
+  if (type == at::kByte) moment.scales = at::empty({values.numel() / kTile}, values.options());
+  const Tensor half_a_place = at::full({kTile}, 0x8000, values.options().dtype(at::kInt));
+  for_slices(values,
+             [&](Slice slice) { store_moment(slice.of(values), squarings, half_a_place, slice.of(moment)); });
+  return moment;
+}
 
 const OptimizerKernels& reference_optimizer_kernels() {
   static constexpr OptimizerKernels kKernels{add_exactly, measure,      update,

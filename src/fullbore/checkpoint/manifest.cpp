@@ -1,0 +1,161 @@
+#include "fullbore/checkpoint/manifest.h"
+
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+
+#include "fullbore/base/arithmetic.h"
+#include "fullbore/base/fields.h"
+#include "fullbore/checkpoint/checksum.h"
+#include "fullbore/checkpoint/folders.h"
+
+namespace fullbore {
+namespace {
+
+Choices<Field> field_names() {
+  return {{"master", Field::Master},
+          {"first", Field::First},
+          {"second", Field::Second},
+          {"first_scales", Field::FirstScales},
+          {"second_scales", Field::SecondScales}};
+}
+
+Choices<at::ScalarType> moment_names() {
+  return {{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"8bit", at::kByte}};
+}
+
+// A manifest's first line holds the checksum of all that follows. That is so in every version, or damage to
+// the version's number could not be told from a later format.
+std::string first_line_for(std::string_view rest) { return cat("{\"crc32\": ", checksum(rest), ",\n"); }
+
+Json read_checked_json(const std::filesystem::path& path) {
+  const std::string text = read_start(path);
+  const std::string_view rest = std::string_view(text).substr(text.find('\n') + 1);
+  FULLBORE_REQUIRE(text.starts_with(first_line_for(rest)), path.string(), " does not match its checksum.");
+  return parse_json(text, path.string());
+}
+
+bool lies_in_its_tensor(const Region& region) {
+  constexpr int64_t kMostElements = int64_t{1} << 56;
+  int64_t elements = 1;
+  for (const int64_t size : region.shape) {
+    if (size < 0 || size > kMostElements / elements) return false;
+    elements *= std::max<int64_t>(size, 1);
+  }
+  const auto [dim, begin, end] = region.slice;
+  const std::vector<int64_t> shape = region.shape.empty() ? std::vector<int64_t>{1} : region.shape;
+  if (dim < 0 || dim >= std::ssize(shape) || begin < 0 || begin > end || end > shape[dim]) return false;
+  const int64_t size = c10::multiply_integers(region.slice.shape_in(shape));
+  return region.offset >= 0 && region.count >= 0 && region.count <= size - region.offset &&
+         region.offset % kernels::kTile == 0 &&
+         (region.count % kernels::kTile == 0 || region.offset + region.count == size);
+}
+
+Manifest parse_manifest(const Json& json, const std::string& source) {
+  const Fields fields(Json{{"step", json.at("step")}, {"moments", json.at("moments")}},
+                      [&](const std::string& key) { return cat(source, ": ", key); });
+  Manifest manifest{.step = fields.required("step", fields.integer("step", 0, INT64_MAX)),
+                    .moments = fields.required("moments", fields.choice("moments", moment_names())),
+                    .run = json.at("run")};
+  json.at("files").get_to(manifest.files);
+  json.at("parts").get_to(manifest.parts);
+  for (const Part& part : manifest.parts) {
+    for (const auto& [region, checksums] : part.regions) {
+      const std::vector<Field> expected = fields_of(region, manifest.moments);
+      const auto is_listed = [&checksums = checksums](Field field) { return checksums.contains(field); };
+      FULLBORE_REQUIRE(lies_in_its_tensor(region) && std::ranges::all_of(expected, is_listed), source,
+                       " has an impossible region of ", region.name, ".");
+    }
+  }
+  return manifest;
+}
+
+}  // namespace
+
+std::vector<Field> fields_of(const Region& region, at::ScalarType moments) {
+  if (region.frozen) return {Field::Master};
+  if (moments != at::kByte) return {Field::Master, Field::First, Field::Second};
+  return {Field::Master, Field::First, Field::Second, Field::FirstScales, Field::SecondScales};
+}
+
+TensorInfo tensor_of(size_t index, const Region& region, Field field, at::ScalarType moments) {
+  const bool is_moment = field == Field::First || field == Field::Second;
+  const bool is_scales = field == Field::FirstScales || field == Field::SecondScales;
+  return {cat(index, ".", name_of(field, field_names())),
+          is_moment ? moments : at::kFloat,
+          {is_scales ? ceil_div(region.count, kernels::kTile) : region.count}};
+}
+
+uint32_t header_checksum(const std::filesystem::path& part) {
+  return checksum(read_start(part, SafetensorsFile(part).data_start()));
+}
+
+void to_json(Json& json, const Part& part) {
+  json = {{"header_crc32", part.header_checksum}, {"regions", Json::array()}};
+  for (const auto& [region, checksums] : part.regions) {
+    Json entry{{"name", region.name},         {"shape", region.shape},   {"dim", region.slice.dim},
+               {"begin", region.slice.begin}, {"end", region.slice.end}, {"offset", region.offset},
+               {"count", region.count}};
+    for (const auto& [field, sum] : checksums)
+      entry["crc32"][std::string(name_of(field, field_names()))] = sum;
+    json["regions"].push_back(std::move(entry));
+  }
+}
+
+void from_json(const Json& json, Part& part) {
+  json.at("header_crc32").get_to(part.header_checksum);
+  for (const Json& entry : json.at("regions")) {
+    auto& [region, checksums] = part.regions.emplace_back();
+    entry.at("name").get_to(region.name);
+    entry.at("shape").get_to(region.shape);
+    entry.at("dim").get_to(region.slice.dim);
+    entry.at("begin").get_to(region.slice.begin);
+    entry.at("end").get_to(region.slice.end);
+    entry.at("offset").get_to(region.offset);
+    entry.at("count").get_to(region.count);
+    const Json& sums = entry.at("crc32");
+    for (const auto& [name, field] : field_names()) {
+      if (const auto sum = sums.find(name); sum != sums.end()) sum->get_to(checksums[field]);
+    }
+    region.frozen = !checksums.contains(Field::First);
+  }
+}
+
+void write_manifest(const std::filesystem::path& folder, const Manifest& manifest) {
+  const Json head{{"version", kCheckpointVersion},
+                  {"step", manifest.step},
+                  {"moments", name_of(manifest.moments, moment_names())},
+                  {"run", manifest.run},
+                  {"files", manifest.files}};
+  // A line for each key and each part keeps the file small, and its start readable.
+  std::string rest;
+  for (const auto& [key, value] : head.items()) rest += cat("\"", key, "\": ", value, ",\n");
+  rest += cat("\"parts\": [\n", join(Json(manifest.parts), ",\n"), "\n]}\n");
+  write_text(manifest_path(folder), first_line_for(rest) + rest);
+}
+
+Manifest read_manifest(const std::filesystem::path& folder) {
+  const std::string source = manifest_path(folder).string();
+  const Json json = expecting_damage([&] { return read_checked_json(source); });
+  const Json version = json.value("version", Json());
+  FULLBORE_REQUIRE(version == kCheckpointVersion, source, " is of format version ", version,
+                   ", and this Fullbore reads only version ", kCheckpointVersion, ". Upgrade Fullbore.");
+  try {
+    return expecting_damage([&] { return parse_manifest(json, source); });
+  } catch (const Json::exception& error) {
+    throw DamagedCheckpoint(cat(source, " is not a manifest: ", error.what(), "."));
+  }
+}
+
+void compare_checksums(uint32_t found, uint32_t expected, const std::string& what) {
+  if (found != expected) throw DamagedCheckpoint(cat(what, " does not match its checksum."));
+}
+
+std::string read_start(const std::filesystem::path& path, int64_t most) {
+  const InputFile file(path);
+  std::string text(std::min(file.size(), most), '\0');
+  file.read(0, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+}  // namespace fullbore
