@@ -24,6 +24,13 @@ fs::path checkpoint_folder(const fs::path& root, int64_t step) {
   return root / cat(kStepPrefix, std::setfill('0'), std::setw(8), step);
 }
 
+std::vector<fs::path> checkpoint_folders(const fs::path& root, const std::vector<int64_t>& steps) {
+  std::vector<fs::path> folders;
+  folders.reserve(steps.size());
+  for (const int64_t step : steps) folders.push_back(checkpoint_folder(root, step));
+  return folders;
+}
+
 fs::path manifest_path(const fs::path& folder) { return folder / "manifest.json"; }
 
 fs::path part_path(const fs::path& folder, size_t rank) {
@@ -64,6 +71,16 @@ std::vector<int64_t> committed_steps(const fs::path& root) {
     return fs::symlink_status(manifest, ignored).type() == fs::file_type::not_found;
   });
   return steps;
+}
+
+std::vector<fs::path> checkpoints_in(const fs::path& place) {
+  std::error_code ignored;
+  FULLBORE_REQUIRE(fs::is_directory(place, ignored), place.string(), " is not a folder.");
+  if (fs::exists(manifest_path(place), ignored)) return {place};
+  const fs::path root = fs::exists(checkpoint_root(place), ignored) ? checkpoint_root(place) : place;
+  std::vector<fs::path> folders = checkpoint_folders(root, committed_steps(root));
+  FULLBORE_REQUIRE(!folders.empty(), place.string(), " holds no checkpoint. A run saves them with --save-every.");
+  return folders;
 }
 
 bool remove_checkpoint(const fs::path& folder) {

@@ -125,11 +125,7 @@ const std::map<std::string, int64_t>& CheckpointReader::offsets_in(size_t part) 
 
 std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path& root, const Team& team) {
   const auto notes = team.run([&] { return team.rank() == 0 ? Json(committed_steps(root)).dump() : ""; });
-  const Json steps = Json::parse(notes.front());
-  std::vector<std::filesystem::path> folders;
-  folders.reserve(steps.size());
-  for (const Json& step : steps) folders.push_back(checkpoint_folder(root, step.get<int64_t>()));
-  return folders;
+  return checkpoint_folders(root, Json::parse(notes.front()).get<std::vector<int64_t>>());
 }
 
 std::vector<std::string> load_first_whole(const std::vector<std::filesystem::path>& folders, const Team& team,

@@ -1,0 +1,376 @@
+"""A run that is saved and resumed, in any layout, is the run that was never broken."""
+
+import argparse
+import functools
+import json
+import re
+import resource
+import shutil
+import signal
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fullbore import export_command
+from fullbore.errors import RunError, UserError
+from reference import five_steps, make_model
+from threads import on_ranks, train
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint-v1"
+TOKENIZER = {"tokenizer.json": b"\xff\x00 any bytes"}
+STEPS = 8
+BREAK = 5  # In the middle of the second epoch.
+
+
+@pytest.fixture(scope="module")
+def settings_of(tmp_path_factory, device):
+    """Runs in which dropout, shuffling and a moving learning rate would each show a wrong step or position."""
+
+    @functools.cache
+    def settings_of(name="llama-tied"):
+        settings = five_steps(tmp_path_factory.mktemp("model"), name, device, num_hidden_layers=2)
+        (data,) = settings["data"]
+        np.save(data, np.load(data)[: 14 * settings["seq_len"] + 1])
+        moving = {"dropout": 0.1, "shuffle": True, "lr_schedule": "cosine", "warmup_steps": 2}
+        return settings | moving | {"steps": STEPS, "batch_size": 4}
+
+    return settings_of
+
+
+@pytest.fixture
+def settings(settings_of):
+    return settings_of()
+
+
+def stop_early(out, **settings):
+    """Asks the last rank to stop after step BREAK - 1, and returns the step of the checkpoint."""
+    last_rank = {}
+
+    def body(trainer):
+        def on_step(line):
+            if json.loads(line)["step"] == BREAK - 1 and last_rank.setdefault(0, trainer) is trainer:
+                trainer.request_stop()
+
+        return trainer.run(on_step, TOKENIZER)
+
+    assert not any(on_ranks(settings | {"out": out}, body))
+    last_rank.clear()
+    assert saved_steps(out)[-1] == steps_in_metrics(out)[-1]
+    return saved_steps(out)[-1]
+
+
+def saved_steps(out):
+    return sorted(int(path.name.removeprefix("step-")) for path in (out / "checkpoints").iterdir())
+
+
+def steps_in_metrics(out):
+    return [json.loads(line)["step"] for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def folder_of(out, step):
+    return out / f"checkpoints/step-{step:08}"
+
+
+def resume(out, step=BREAK, **settings):
+    run = train(out, resume=True, **settings)
+    assert run.description["resumed_from"] == step
+    return run
+
+
+def export(source, out, *flags):
+    parser = argparse.ArgumentParser()
+    export_command.add_arguments(parser)
+    export_command.run(parser.parse_args([str(source), "--out", str(out), *flags]))
+    return load_file(out / "model.safetensors")
+
+
+def read_field(folder, field):
+    """The reader that the manual gives."""
+    manual = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1].replace(".master", f".{field}"), names)
+    return names["read_masters"](folder)
+
+
+def assert_same_tensors(found, expected):
+    assert found.keys() == expected.keys()
+    for name, tensor in found.items():
+        assert tensor.dtype == expected[name].dtype
+        assert torch.equal(tensor, expected[name]), name
+
+
+def flip_a_byte(path):
+    contents = bytearray(path.read_bytes())
+    contents[len(contents) * 3 // 4] ^= 1
+    path.write_bytes(contents)
+
+
+@pytest.mark.parametrize("moments", ["fp32", "bf16", "8bit"])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_a_resumed_run_has_the_bits_of_an_unbroken_one(tmp_path, settings, dtype, moments):
+    settings = settings | {"dtype": dtype, "moments": moments}
+    unbroken = train(tmp_path / "unbroken", **settings)
+    assert stop_early(tmp_path / "run", **settings) == BREAK
+    resumed = resume(tmp_path / "run", **settings)
+    resumed.assert_same_bits(unbroken)
+    assert resumed.column("lr") == unbroken.column("lr")
+
+
+def test_the_loss_scale_goes_on_as_it_would_have(tmp_path, settings):
+    settings = settings | {"dtype": "fp16", "loss_scale": 2**23, "steps": 12}
+    unbroken = train(tmp_path / "unbroken", **settings)
+    assert all(unbroken.column("skipped")[:BREAK]) and not all(unbroken.column("skipped"))
+    stop_early(tmp_path / "run", **settings)
+    resumed = resume(tmp_path / "run", **settings)
+    resumed.assert_same_bits(unbroken)
+    assert resumed.column("skipped_steps") == unbroken.column("skipped_steps")
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"pp": 2, "schedule": "zb-v", "post_validation": "on", "clip": 100},
+        {"dp": 2, "zero": 3, "offload": ["optimizer", "grads"]},
+        {"pp": 2, "dp": 2, "zero": 1},
+        {"tp": 2, "sp": True},
+    ],
+    ids=str,
+)
+def test_saving_and_resuming_change_no_bit_in_any_layout(tmp_path, settings, layout):
+    settings = settings | layout | {"dtype": "bf16", "moments": "8bit"}
+    unbroken = train(tmp_path / "unbroken", **settings)
+    step = stop_early(tmp_path / "run", save_every=2, **settings)
+    resume(tmp_path / "run", step, save_every=1, **settings).assert_same_bits(unbroken)
+
+
+@pytest.mark.parametrize(("dtype", "moments"), [("fp32", "fp32"), ("bf16", "8bit"), ("fp16", "bf16")])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"pp": 2, "dp": 2, "zero": 3}),
+        ({"pp": 2, "dp": 2, "zero": 1}, {}),
+        ({"dp": 4, "zero": 3, "offload": ["optimizer"]}, {"pp": 3, "dp": 2, "zero": 2}),
+    ],
+    ids=str,
+)
+def test_a_reproducible_run_resumes_on_another_layout(tmp_path, settings, before, after, dtype, moments):
+    settings = settings | {"reproducible": True, "dtype": dtype, "moments": moments}
+    unbroken = train(tmp_path / "unbroken", **settings)
+    step = stop_early(tmp_path / "run", **settings | before)
+    resume(tmp_path / "run", step, **settings | after).assert_same_bits(unbroken)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 4), (4, 1)])
+@pytest.mark.parametrize("name", ["llama-tied", "gpt2"])
+def test_another_tp_carries_the_state_exactly(tmp_path, settings_of, name, before, after):
+    settings = settings_of(name) | {"dropout": 0}
+    unbroken = train(tmp_path / "unbroken", **settings)
+    step = stop_early(tmp_path / "run", tp=before, **settings)
+    shutil.copytree(tmp_path / "run", tmp_path / "still")
+    resumed = resume(tmp_path / "run", step, tp=after, **settings)
+    assert resumed.column("loss") == pytest.approx(unbroken.column("loss"), abs=1e-5)
+    assert resumed.column("grad_norm") == pytest.approx(unbroken.column("grad_norm"), rel=1e-4)
+
+    # With no rate, and betas that round to 1, a step leaves masters and moments as they are.
+    still = {"lr": 0, "betas": [1 - 2**-53] * 2, "clip": 1e-30, "steps": step + 1, "save_every": 1}
+    resume(tmp_path / "still", step, tp=after, **settings | still)
+    for field in ("master", "first", "second"):
+        loaded, saved = (read_field(folder_of(tmp_path / "still", at), field) for at in (step + 1, step))
+        assert_same_tensors(loaded, saved)
+
+
+def test_precision_may_change(tmp_path, settings):
+    unbroken = train(tmp_path / "unbroken", **settings)
+    stop_early(tmp_path / "run", **settings | {"dtype": "fp16", "moments": "8bit", "loss_scale": 256})
+    resumed = resume(tmp_path / "run", **settings | {"dtype": "bf16", "moments": "bf16"})
+    assert resumed.column("loss") == pytest.approx(unbroken.column("loss"), abs=0.02)
+    assert resumed.column("loss_scale")[BREAK - 1 : BREAK + 1] == [256, 1]
+
+
+def test_another_batch_size_goes_on_from_the_next_sample(tmp_path, settings):
+    settings = settings | {"lr": 0, "dropout": 0}
+    halves = train(tmp_path / "halves", **settings | {"batch_size": 2, "steps": 2 * BREAK + 3})
+    stop_early(tmp_path / "run", **settings)
+    resume(tmp_path / "run", **settings | {"batch_size": 2, "steps": BREAK + 1, "save_every": 1})
+    resumed = resume(tmp_path / "run", BREAK + 1, **settings | {"batch_size": 2})
+    assert resumed.column("loss")[BREAK:] == halves.column("loss")[2 * BREAK :]
+
+
+def test_the_newest_are_kept_and_a_finished_run_takes_no_step(tmp_path, settings):
+    settings = settings | {"save_every": 3}
+    first = resume(tmp_path, 0, **settings)
+    assert saved_steps(tmp_path) == [6, 8]
+    shutil.rmtree(tmp_path / "model")
+    again = resume(tmp_path, STEPS, **settings)
+    assert again.metrics == first.metrics
+    again.assert_same_bits(first)
+    resume(tmp_path, STEPS, **settings | {"steps": 13, "keep_checkpoints": 4})
+    assert saved_steps(tmp_path) == [8, 9, 12, 13]
+
+
+def test_a_kill_during_a_save_leaves_each_step_once(tmp_path, settings):
+    settings = settings | {"save_every": 3}
+    unbroken = train(tmp_path, **settings)
+    (folder_of(tmp_path, STEPS) / "manifest.json").unlink()
+    with (tmp_path / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 9, "lo')
+    resumed = resume(tmp_path, 6, **settings)
+    assert resumed.column("step") == list(range(1, STEPS + 1))
+    assert resumed.description["warnings"] == []
+    resumed.assert_same_bits(unbroken)
+
+
+@pytest.mark.parametrize("harm", [flip_a_byte, Path.unlink])
+def test_damage_is_named_and_the_checkpoint_before_is_used(tmp_path, settings, harm, capsys):
+    settings = settings | {"save_every": 3, "pp": 2}
+    unbroken = train(tmp_path, **settings)
+    part = folder_of(tmp_path, STEPS) / "rank-00001.safetensors"
+    harm(part)
+    resumed = resume(tmp_path, 6, **settings)
+    (warning,) = resumed.description["warnings"]
+    assert str(part) in warning
+    resumed.assert_same_bits(unbroken)
+
+    flip_a_byte(folder_of(tmp_path, STEPS) / "files/config.json")
+    export(tmp_path, tmp_path / "exported")
+    assert re.search("step 6 in .* warning: .*config.json does not match", " ".join(capsys.readouterr()))
+
+    harm(folder_of(tmp_path, 6) / part.name)
+    with pytest.raises(UserError, match="No checkpoint is whole"):
+        resume(tmp_path, **settings)
+    assert steps_in_metrics(tmp_path) == list(range(1, STEPS + 1))
+
+
+def test_a_full_disk_ends_every_rank_and_loses_nothing(tmp_path, settings):
+    settings = settings | {"pp": 2, "steps": 40}
+    step = stop_early(tmp_path, **settings)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+
+    def body(trainer):
+        with pytest.raises(RunError, match=r"step 10 failed.*rank-00000\.safetensors: File too large"):
+            trainer.run(lambda line: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1])))
+
+    try:
+        on_ranks(settings | {"out": tmp_path, "resume": True, "save_every": 10, "keep_checkpoints": 1}, body)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert saved_steps(tmp_path) == [step]
+    assert resume(tmp_path, step, **settings | {"steps": STEPS}).column("step") == list(range(1, STEPS + 1))
+
+
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory, settings_of):
+    out = tmp_path_factory.mktemp("stopped")
+    stop_early(out, **settings_of())
+    return out
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seq_len": 12}, "--seq-len is 12, but was 24"),
+        ({"seed": 1}, "--seed is 1, but was 0"),
+        ({"shuffle": False}, "--no-shuffle is true, but was false"),
+        ({"steps": 4}, "--steps is 4, but .* step 5"),
+    ],
+)
+def test_other_settings_are_refused_by_name(stopped, settings, changes, message):
+    with pytest.raises(UserError, match=message):
+        resume(stopped, **settings | changes | {"pp": 2})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 3}, "number of layers is 3, but was 2"),
+        ({"rms_norm_eps": 0.5}, "norm's epsilon is 0.5"),
+        ({"tie_word_embeddings": False}, "tying"),
+    ],
+)
+def test_another_model_is_refused_by_name(tmp_path, stopped, settings, changes, message):
+    make_model("llama-tied", **{"num_hidden_layers": 2} | changes).config.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=f"--model.*{message}"):
+        resume(stopped, **settings | {"model": tmp_path})
+
+
+def test_contents_count_and_paths_do_not(tmp_path, stopped, settings):
+    out = shutil.copytree(stopped, tmp_path / "run")
+    shutil.copy(settings["model"] / "config.json", tmp_path)
+    tokens = np.load(settings["data"][0])
+    moved = settings | {"model": tmp_path, "data": [tmp_path / "moved.npy"]}
+    np.save(tmp_path / "moved.npy", np.roll(tokens, 1))
+    with pytest.raises(UserError, match="--data"):
+        resume(out, **moved)
+    np.save(tmp_path / "moved.npy", tokens.astype(np.int64))
+    resume(out, **moved).assert_same_bits(train(tmp_path / "unbroken", **settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama-yarn", {"dtype": "bf16", "pp": 2, "dp": 2, "zero": 3}),
+        ("gpt2", {"dtype": "fp16", "tp": 2}),
+        ("qwen3", {"dtype": "fp32"}),
+    ],
+)
+def test_an_export_equals_the_runs_own(tmp_path, settings_of, name, changes):
+    run = train(tmp_path, **settings_of(name) | changes | {"save_every": 100})
+    export(tmp_path, tmp_path / "exported")
+    for file in ("config.json", "model.safetensors"):
+        assert (tmp_path / "exported" / file).read_bytes() == (run.folder / file).read_bytes()
+
+
+def test_an_export_has_the_small_files_and_any_dtype(tmp_path, stopped):
+    folder = folder_of(stopped, BREAK)
+    masters = read_field(folder, "master")
+    assert_same_tensors(export(folder, tmp_path / "fp32"), masters)
+    halved = export(folder.parent, tmp_path / "bf16", "--dtype", "bf16")
+    assert_same_tensors(halved, {name: master.bfloat16() for name, master in masters.items()})
+    assert json.loads((tmp_path / "bf16/config.json").read_text())["dtype"] == "bfloat16"
+    assert (tmp_path / "bf16/tokenizer.json").read_bytes() == TOKENIZER["tokenizer.json"]
+
+
+def test_a_failed_export_leaves_nothing_and_removes_nothing(tmp_path, stopped):
+    with pytest.raises(UserError, match="holds no checkpoint"):
+        export(tmp_path, tmp_path / "model")
+    copy = shutil.copytree(folder_of(stopped, BREAK), tmp_path / "copy")
+    with pytest.raises(UserError, match="not an empty folder"):
+        export(copy, copy)
+    (copy / "rank-00000.safetensors").unlink()
+    with pytest.raises(UserError, match=r"rank-00000\.safetensors"):
+        export(copy, tmp_path / "model")
+    assert list(tmp_path.iterdir()) == [copy]
+
+
+def test_checksums_are_as_the_manual_says(stopped):
+    folder = folder_of(stopped, BREAK)
+    text = (folder / "manifest.json").read_bytes()
+    manifest = json.loads(text)
+    assert manifest["crc32"] == zlib.crc32(text.partition(b"\n")[2])
+    assert manifest["files"] == {path.name: zlib.crc32(path.read_bytes()) for path in folder.glob("files/*")}
+    (part,) = manifest["parts"]
+    contents = (folder / "rank-00000.safetensors").read_bytes()
+    assert part["header_crc32"] == zlib.crc32(contents[: 8 + int.from_bytes(contents[:8], "little")])
+    for key, tensor in load_file(folder / "rank-00000.safetensors").items():
+        index, field = key.split(".")
+        assert part["regions"][int(index)]["crc32"][field] == zlib.crc32(tensor.numpy().tobytes())
+
+
+def test_format_version_1_still_resumes_and_exports(tmp_path, device):
+    """The fixture is step 3 of a run at tp 2 that went on to step 6. It must never be written again."""
+    out = shutil.copytree(FIXTURE, tmp_path / "run")
+    folder = folder_of(out, 3)
+    unbroken = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    assert_same_tensors(export(out, tmp_path / "model", "--dtype", "fp32"), read_field(folder, "master"))
+
+    np.save(tmp_path / "tokens.npy", np.arange(400, dtype=np.uint16) ** 2 % 31)
+    places = {"model": folder / "files", "data": [tmp_path / "tokens.npy"], "device": device}
+    settings = {"steps": 6, "seq_len": 8, "batch_size": 4, "lr": 0.02, "lr_schedule": "constant"}
+    resumed = resume(out, 3, dtype="fp16", moments="8bit", warmup_steps=0, **settings | places)
+    assert resumed.column("loss") == pytest.approx([line["loss"] for line in unbroken], abs=5e-3)
+    assert resumed.column("loss_scale") == [1024] * 6
