@@ -3,6 +3,8 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "errors.h"
+#include "fullbore/checkpoint/export.h"
+#include "fullbore/checkpoint/folders.h"
 #include "fullbore/comm/backend.h"
 #include "fullbore/comm/shared_memory.h"
 #include "fullbore/engine/trainer.h"
@@ -57,7 +59,23 @@ void explain_lack_of_memory(std::exception_ptr thrown) {
 
 void check_config(const std::string& path) { const HfConfig accepted(read_json(path), path); }
 
+std::pair<int64_t, std::vector<std::string>> export_newest(const std::string& source,
+                                                           const std::string& folder,
+                                                           const std::optional<std::string>& dtype) {
+  const Fields flags({{"--dtype", dtype ? Json(*dtype) : Json()}}, std::identity());
+  const std::optional<at::ScalarType> type = flags.choice("--dtype", dtype_names());
+  int64_t step = 0;
+  std::vector<std::string> warnings =
+      load_first_whole(checkpoints_in(source), Team(), [&](CheckpointReader& checkpoint) {
+        step = checkpoint.step();
+        export_checkpoint(checkpoint, folder, type);
+      });
+  return {step, std::move(warnings)};
+}
+
 void bind_trainer(py::module_& module) {
+  module.def("export_checkpoint", export_newest, "source"_a, "folder"_a, "dtype"_a = py::none(),
+             WithoutGil());
   module.def("check_config", check_config, "path"_a);
   const auto make = [](const std::string& settings, int rank, int world_size,
                        decltype(World::connect) connect) {
@@ -70,7 +88,7 @@ void bind_trainer(py::module_& module) {
   py::class_<Trainer>(module, "Trainer", py::release_gil_before_calling_cpp_dtor())
       .def(py::init(make), "settings"_a, "rank"_a, "world_size"_a, "connect"_a)
       .def("describe", &Trainer::describe)
-      .def("run", &Trainer::run, "on_step"_a, WithoutGil())
+      .def("run", &Trainer::run, "on_step"_a, "companions"_a = SmallFiles(), WithoutGil())
       .def("request_stop", &Trainer::request_stop)
       .def("activity", &Trainer::activity)
       .def("export", export_model, "folder"_a, WithoutGil())

@@ -12,7 +12,9 @@ from fullbore.errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="RUN|CHECKPOINT", help="a run's --out, for its newest checkpoint, or one checkpoint")
+    add(
+        "source", metavar="RUN|CHECKPOINT", help="a run's --out, for its newest checkpoint, or one checkpoint"
+    )
     add("--out", required=True, type=Path, metavar="FOLDER", help="a new or empty folder for the model")
     add("--dtype", choices=("fp32", "bf16", "fp16"), help="type of the weights (default: as trained)")
 

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from fullbore import export_command
 from fullbore.errors import RunError, UserError
 from reference import five_steps, make_model
-from threads import on_ranks, train
+from threads import on_ranks, train, train_until
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint-v1"
 TOKENIZER = {"tokenizer.json": b"\xff\x00 any bytes"}
@@ -47,20 +47,8 @@ def settings(settings_of):
 
 
 def stop_early(out, **settings):
-    """Asks the last rank to stop after step BREAK - 1, and returns the step of the checkpoint."""
-    last_rank = {}
-
-    def body(trainer):
-        def on_step(line):
-            if json.loads(line)["step"] == BREAK - 1 and last_rank.setdefault(0, trainer) is trainer:
-                trainer.request_stop()
-
-        return trainer.run(on_step, TOKENIZER)
-
-    assert not any(on_ranks(settings | {"out": out}, body))
-    last_rank.clear()
-    assert saved_steps(out)[-1] == steps_in_metrics(out)[-1]
-    return saved_steps(out)[-1]
+    train_until(out, BREAK, TOKENIZER, **settings)
+    assert saved_steps(out)[-1] == steps_in_metrics(out)[-1] == BREAK
 
 
 def saved_steps(out):
@@ -114,7 +102,7 @@ def flip_a_byte(path):
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(tmp_path, settings, dtype, moments):
     settings = settings | {"dtype": dtype, "moments": moments}
     unbroken = train(tmp_path / "unbroken", **settings)
-    assert stop_early(tmp_path / "run", **settings) == BREAK
+    stop_early(tmp_path / "run", **settings)
     resumed = resume(tmp_path / "run", **settings)
     resumed.assert_same_bits(unbroken)
     assert resumed.column("lr") == unbroken.column("lr")
@@ -143,8 +131,8 @@ def test_the_loss_scale_goes_on_as_it_would_have(tmp_path, settings):
 def test_saving_and_resuming_change_no_bit_in_any_layout(tmp_path, settings, layout):
     settings = settings | layout | {"dtype": "bf16", "moments": "8bit"}
     unbroken = train(tmp_path / "unbroken", **settings)
-    step = stop_early(tmp_path / "run", save_every=2, **settings)
-    resume(tmp_path / "run", step, save_every=1, **settings).assert_same_bits(unbroken)
+    stop_early(tmp_path / "run", save_every=2, **settings)
+    resume(tmp_path / "run", save_every=1, **settings).assert_same_bits(unbroken)
 
 
 @pytest.mark.parametrize(("dtype", "moments"), [("fp32", "fp32"), ("bf16", "8bit"), ("fp16", "bf16")])
@@ -160,8 +148,8 @@ def test_saving_and_resuming_change_no_bit_in_any_layout(tmp_path, settings, lay
 def test_a_reproducible_run_resumes_on_another_layout(tmp_path, settings, before, after, dtype, moments):
     settings = settings | {"reproducible": True, "dtype": dtype, "moments": moments}
     unbroken = train(tmp_path / "unbroken", **settings)
-    step = stop_early(tmp_path / "run", **settings | before)
-    resume(tmp_path / "run", step, **settings | after).assert_same_bits(unbroken)
+    stop_early(tmp_path / "run", **settings | before)
+    resume(tmp_path / "run", **settings | after).assert_same_bits(unbroken)
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 4), (4, 1)])
@@ -169,17 +157,17 @@ def test_a_reproducible_run_resumes_on_another_layout(tmp_path, settings, before
 def test_another_tp_carries_the_state_exactly(tmp_path, settings_of, name, before, after):
     settings = settings_of(name) | {"dropout": 0}
     unbroken = train(tmp_path / "unbroken", **settings)
-    step = stop_early(tmp_path / "run", tp=before, **settings)
+    stop_early(tmp_path / "run", tp=before, **settings)
     shutil.copytree(tmp_path / "run", tmp_path / "still")
-    resumed = resume(tmp_path / "run", step, tp=after, **settings)
+    resumed = resume(tmp_path / "run", tp=after, **settings)
     assert resumed.column("loss") == pytest.approx(unbroken.column("loss"), abs=1e-5)
     assert resumed.column("grad_norm") == pytest.approx(unbroken.column("grad_norm"), rel=1e-4)
 
     # With no rate, and betas that round to 1, a step leaves masters and moments as they are.
-    still = {"lr": 0, "betas": [1 - 2**-53] * 2, "clip": 1e-30, "steps": step + 1, "save_every": 1}
-    resume(tmp_path / "still", step, tp=after, **settings | still)
+    still = {"lr": 0, "betas": [1 - 2**-53] * 2, "clip": 1e-30, "steps": BREAK + 1, "save_every": 1}
+    resume(tmp_path / "still", tp=after, **settings | still)
     for field in ("master", "first", "second"):
-        loaded, saved = (read_field(folder_of(tmp_path / "still", at), field) for at in (step + 1, step))
+        loaded, saved = (read_field(folder_of(tmp_path / "still", at), field) for at in (BREAK + 1, BREAK))
         assert_same_tensors(loaded, saved)
 
 
@@ -247,7 +235,7 @@ def test_damage_is_named_and_the_checkpoint_before_is_used(tmp_path, settings, h
 
 def test_a_full_disk_ends_every_rank_and_loses_nothing(tmp_path, settings):
     settings = settings | {"pp": 2, "steps": 40}
-    step = stop_early(tmp_path, **settings)
+    stop_early(tmp_path, **settings)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
 
@@ -259,8 +247,8 @@ def test_a_full_disk_ends_every_rank_and_loses_nothing(tmp_path, settings):
         on_ranks(settings | {"out": tmp_path, "resume": True, "save_every": 10, "keep_checkpoints": 1}, body)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert saved_steps(tmp_path) == [step]
-    assert resume(tmp_path, step, **settings | {"steps": STEPS}).column("step") == list(range(1, STEPS + 1))
+    assert saved_steps(tmp_path) == [BREAK]
+    assert resume(tmp_path, **settings | {"steps": STEPS}).column("step") == list(range(1, STEPS + 1))
 
 
 @pytest.fixture(scope="module")

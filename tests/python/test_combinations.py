@@ -5,6 +5,7 @@ import random
 import pytest
 
 from runs import OFFLOADS, ORDERED_KINDS, STRESS
+from threads import train, train_until
 
 MODELS = ["gpt2", "qwen3", "mistral"]
 MOST_RANKS = 12
@@ -74,3 +75,25 @@ def test_random_combinations(runs, seed):
     assert run.column("skipped") == alone.column("skipped")
     assert run.column("loss") == pytest.approx(alone.column("loss"), rel=tolerance / 10)
     assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 100))]
+)
+def test_random_combinations_stop_and_resume_as_others(runs, tmp_path, seed):
+    draw = random.Random(seed)
+    name, dp = draw.choice(MODELS), draw.choice([1, 2, 2, 3, 4])
+    task = draw_task(draw, dp)
+    sums, replicas = draw_sums(draw, dp, task["reproducible"])
+
+    def draw_settings(replicas):
+        rest = draw_the_rest(draw, task["dtype"], min(4, MOST_RANKS // (dp * sums.get("tp", 1))))
+        return runs.settings_of(name) | task | sums | replicas | rest | {"save_every": draw.randint(0, 3)}
+
+    step = draw.randrange(1, task["steps"])
+    train_until(tmp_path, step, **draw_settings(replicas))
+    if task["reproducible"]:
+        _, replicas = draw_sums(draw, draw.choice(divisors(dp)), reproducible=True)
+    resumed = train(tmp_path, resume=True, **draw_settings(replicas))
+    assert resumed.description["resumed_from"] == step
+    resumed.assert_same_bits(runs(name, **task, **sums))

@@ -68,5 +68,22 @@ def train(out, strict=False, **settings):
     return Run.read(out, on_ranks(settings | {"out": out}, body, strict)[0])
 
 
+def train_until(out, step, companions=None, strict=False, **settings):
+    """Has one rank ask to stop during `step`, which leaves a checkpoint of that step."""
+    askers = []
+
+    def body(trainer):
+        askers.append(trainer)
+
+        def on_step(line):
+            if json.loads(line)["step"] == step - 1 and trainer is askers[0]:
+                trainer.request_stop()
+
+        on_step('{"step": 0}')
+        return trainer.run(on_step, companions or {})
+
+    assert not any(on_ranks(settings | {"out": out}, body, strict))
+
+
 def first_gradients(**settings):
     return on_ranks(settings | {"out": "unused"}, lambda trainer: trainer.first_gradients())[0]

@@ -25,30 +25,39 @@ at::Tensor read_weight(CheckpointReader& checkpoint, const ParameterSpec& spec, 
   return weight;
 }
 
-at::ScalarType training_dtype(const Json& config, const std::string& source) {
-  const Fields fields(config, [&](const std::string& key) { return cat(source, ": ", key); });
-  return fields.required(
-      "dtype", fields.choice<at::ScalarType>(
-                   "dtype", {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}}));
+// As the fields of a file, so that a message names it.
+Fields config_fields(const CheckpointReader& checkpoint) {
+  const std::map<std::string, std::string> files = checkpoint.files();
+  const std::string source = small_file_path(checkpoint.folder(), kSavedConfig).string();
+  FULLBORE_REQUIRE(files.contains(kSavedConfig), "The checkpoint has no ", source, ".");
+  return {parse_json(files.at(kSavedConfig), source),
+          [source](const std::string& key) { return cat(source, ": ", key); }};
+}
+
+at::ScalarType training_dtype(const CheckpointReader& checkpoint) {
+  const Choices<at::ScalarType> dtypes{
+      {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}};
+  const Fields config = config_fields(checkpoint);
+  return config.required("dtype", config.choice("dtype", dtypes));
 }
 
 }  // namespace
 
+HfConfig saved_config(const CheckpointReader& checkpoint) {
+  return {config_fields(checkpoint).json(), small_file_path(checkpoint.folder(), kSavedConfig).string()};
+}
+
 void export_checkpoint(CheckpointReader& checkpoint, const std::filesystem::path& folder,
                        std::optional<at::ScalarType> dtype) {
-  std::map<std::string, std::string> files = checkpoint.files();
-  const auto config_file = files.extract("config.json");
-  FULLBORE_REQUIRE(config_file, checkpoint.folder().string(), " has no config.json.");
-  const std::string source = small_file_path(checkpoint.folder(), config_file.key()).string();
-  const Json json = parse_json(config_file.mapped(), source);
-  const HfConfig config(json, source);
-  const at::ScalarType type = dtype ? *dtype : training_dtype(json, source);
-
+  const HfConfig config = saved_config(checkpoint);
+  const at::ScalarType type = dtype ? *dtype : training_dtype(checkpoint);
   const nn::Model model = make_decoder(config.decoder());
   write_hf_folder(
       folder, config, hf_tensors(nn::parameters_of(model), config.naming()), type,
       [&](const Parameter& parameter) { return read_weight(checkpoint, parameter.spec(), type); });
-  for (const auto& [name, contents] : files) write_text(folder / name, contents);
+  for (const auto& [name, contents] : checkpoint.files()) {
+    if (name != kSavedConfig) write_text(folder / name, contents);
+  }
 }
 
 }  // namespace fullbore

@@ -6,11 +6,16 @@
 #include <optional>
 
 #include "fullbore/checkpoint/reader.h"
+#include "fullbore/models/hf_config.h"
 
 namespace fullbore {
 
-// Writes a Hugging Face folder with the checkpoint's small files, holding one tensor at a time. config.json
-// must be among them, and gives the default dtype.
+// The small file that describes the model. Its dtype is that of training.
+inline constexpr const char* kSavedConfig = "config.json";
+
+HfConfig saved_config(const CheckpointReader& checkpoint);
+
+// Writes a Hugging Face folder with the checkpoint's small files, holding one tensor at a time.
 void export_checkpoint(CheckpointReader& checkpoint, const std::filesystem::path& folder,
                        std::optional<at::ScalarType> dtype = {});
 

@@ -79,7 +79,8 @@ std::vector<fs::path> checkpoints_in(const fs::path& place) {
   if (fs::exists(manifest_path(place), ignored)) return {place};
   const fs::path root = fs::exists(checkpoint_root(place), ignored) ? checkpoint_root(place) : place;
   std::vector<fs::path> folders = checkpoint_folders(root, committed_steps(root));
-  FULLBORE_REQUIRE(!folders.empty(), place.string(), " holds no checkpoint. A run saves them with --save-every.");
+  FULLBORE_REQUIRE(!folders.empty(), place.string(),
+                   " holds no checkpoint. A run saves them with --save-every.");
   return folders;
 }
 

@@ -7,6 +7,7 @@
 #include "fullbore/base/arithmetic.h"
 #include "fullbore/base/error.h"
 #include "fullbore/base/files.h"
+#include "fullbore/checkpoint/folders.h"
 #include "fullbore/schedule/csv.h"
 
 namespace fullbore {
@@ -22,6 +23,10 @@ std::string flag_name(const std::string& key) {
 }
 
 }  // namespace
+
+Choices<at::ScalarType> dtype_names() {
+  return {{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}};
+}
 
 Settings::Settings(Json given) : given_(std::move(given), flag_name) {}
 
@@ -246,9 +251,8 @@ Stress Settings::stress() {
 }
 
 EngineOptions Settings::engine(int64_t seq_len) {
-  const Choices<at::ScalarType> dtypes{{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}};
   EngineOptions options{.device = device()};
-  options.dtype = settle_choice("dtype", dtypes, options.device.is_cpu() ? at::kFloat : at::kBFloat16);
+  options.dtype = settle_choice("dtype", dtype_names(), options.device.is_cpu() ? at::kFloat : at::kBFloat16);
   options.layout = layout();
   options.microbatches = static_cast<int>(batch_size() / options.layout.dp / micro_batch_size(seq_len));
   options.schedule = schedule(options.layout.pp);
@@ -263,6 +267,14 @@ EngineOptions Settings::engine(int64_t seq_len) {
   options.seed = seed();
   options.trace = flag("trace", false);
   options.stress = stress();
+  return options;
+}
+
+CheckpointOptions Settings::checkpoints() {
+  CheckpointOptions options{.root = checkpoint_root(out())};
+  options.save_every = integer("save_every", 0, options.save_every);
+  options.keep = integer("keep_checkpoints", 1, options.keep);
+  options.resume = flag("resume", options.resume);
   return options;
 }
 

@@ -7,12 +7,16 @@
 #include <vector>
 
 #include "fullbore/base/fields.h"
+#include "fullbore/engine/checkpoints.h"
 #include "fullbore/engine/engine.h"
 #include "fullbore/io/samples.h"
 #include "fullbore/models/decoder.h"
 #include "fullbore/optim/learning_rate.h"
 
 namespace fullbore {
+
+// As --dtype spells them.
+Choices<at::ScalarType> dtype_names();
 
 // The settings of `fullbore train`: a JSON object with a key for each flag. This is where they get their
 // defaults and are checked. Some defaults depend on the model and some on the data, so they are read part by
@@ -36,6 +40,7 @@ class Settings {
   SampleOptions sampling(const DecoderConfig& model);
   LearningRate learning_rate(int64_t samples, bool pretrained);
   EngineOptions engine(int64_t seq_len);
+  CheckpointOptions checkpoints();
 
   // Once all parts have been read: checks that each key was known to one of them.
   void refuse_unknown() const;

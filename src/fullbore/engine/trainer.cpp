@@ -3,13 +3,32 @@
 #include <ATen/Parallel.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <algorithm>
+#include <iterator>
 #include <optional>
 
 #include "fullbore/base/error.h"
 #include "fullbore/base/files.h"
 #include "fullbore/base/run_files.h"
+#include "fullbore/checkpoint/export.h"
+#include "fullbore/engine/same_run.h"
 
 namespace fullbore {
+namespace {
+
+constexpr const char* kMetricsFile = "metrics.jsonl";
+
+// Without the lines that an earlier run wrote after `step`.
+LogFile open_metrics(const std::filesystem::path& out, int64_t step) {
+  make_folder(out);
+  if (step == 0) return LogFile(out / kMetricsFile);
+  return LogFile(out / kMetricsFile, [step](std::string_view text) {
+    const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+    return line.contains("step") && line["step"] <= step;
+  });
+}
+
+}  // namespace
 
 Trainer::Trainer(Json settings, World world)
     : settings_(std::move(settings)),
@@ -28,12 +47,47 @@ Trainer::Trainer(Json settings, World world)
                    ". Add data, or lower --batch-size or --seq-len.");
   nn::Model model =
       make_decoder(settings_.decoder(folder_.config().decoder()), {options_.layout, world.rank});
+  CheckpointOptions checkpoints = settings_.checkpoints();
+  // A resumed run will not take the steps up to its checkpoint again, so their lines must not be lost.
+  checkpoints.before_commit = [metrics = out_ / kMetricsFile] {
+    if (std::filesystem::is_regular_file(metrics)) sync_file(metrics);
+  };
   settings_.refuse_unknown();
   tensors_ = hf_tensors(nn::parameters_of(model), folder_.config().naming());
   const ParameterValues weights = folder_.has_weights() ? folder_.reader(tensors_) : nullptr;
 
   use_this_thread();
+  checkpoints_ = std::make_unique<Checkpoints>(std::move(checkpoints), options_, world);
+  options_.initializes = !checkpoints_->has_one_to_resume();
   engine_ = std::make_unique<Engine>(std::move(model), microbatch(1, 0), options_, std::move(world), weights);
+  if (checkpoints_->has_one_to_resume()) resume();
+}
+
+void Trainer::resume() {
+  data_identity_ = identify_data(samples_, sampling_);
+  checkpoints_->resume(*engine_, [this](const CheckpointReader& checkpoint) {
+    require_same_model(folder_.config().decoder(), checkpoint);
+    require_same_data(data_identity_, checkpoint.run().at("data"), checkpoint.folder());
+    FULLBORE_REQUIRE(checkpoint.step() <= learning_rate_.steps, "--steps is ", learning_rate_.steps, ", but ",
+                     checkpoint.folder().string(), " has reached step ", checkpoint.step(),
+                     ". Raise --steps, or take its model with `fullbore export`.");
+    start_position_ = checkpoint.run().at("position");
+  });
+}
+
+void Trainer::save(int64_t step, SmallFiles files, bool waits) {
+  saving_step_ = step;
+  if (data_identity_.is_null()) data_identity_ = identify_data(samples_, sampling_);
+  files[kSavedConfig] = folder_.config().exported(options_.dtype).dump(2) + "\n";
+  Json run{{"settings", settings_.resolved()}, {"data", data_identity_}, {"position", position_after(step)}};
+  checkpoints_->save(*engine_, step, std::move(run), std::move(files));
+  if (waits) checkpoints_->finish();
+  saving_step_ = 0;
+}
+
+std::string Trainer::activity() const {
+  const int64_t step = saving_step_;
+  return step > 0 ? cat("the checkpoint of step ", step) : engine_->activity();
 }
 
 void Trainer::use_this_thread() const {
@@ -53,6 +107,7 @@ std::string Trainer::describe() const {
   }
 
   std::vector<std::string> warnings = folder_.warnings();
+  std::ranges::copy(checkpoints_->warnings(), std::back_inserter(warnings));
   if (const int64_t context = folder_.config().decoder().context; sampling_.seq_len > context) {
     warnings.push_back(
         cat("--seq-len ", sampling_.seq_len, " is past the model's context of ", context, "."));
@@ -60,15 +115,23 @@ std::string Trainer::describe() const {
   if (learning_rate_.warmup_steps > learning_rate_.steps) {
     warnings.emplace_back("--warmup-steps is more than --steps, so the rate never reaches --lr.");
   }
-  return Json{{"settings", settings_.resolved()}, {"parameters", parameters},
-              {"samples", samples_.size()},       {"tokens", samples_.tokens()},
-              {"blocks_by_rank", blocks_by_rank}, {"warnings", warnings}}
+  return Json{{"settings", settings_.resolved()},
+              {"parameters", parameters},
+              {"samples", samples_.size()},
+              {"tokens", samples_.tokens()},
+              {"blocks_by_rank", blocks_by_rank},
+              {"warnings", warnings},
+              {"resumed_from", checkpoints_->resumed_from()}}
       .dump();
+}
+
+int64_t Trainer::position_after(int64_t step) const {
+  return start_position_ + (step - checkpoints_->resumed_from()) * batch_size_;
 }
 
 nn::Microbatch Trainer::microbatch(int64_t step, int64_t index) const {
   const int64_t first_sample = index * micro_batch_size_;
-  const at::Tensor tokens = samples_.read((step - 1) * batch_size_ + first_sample, micro_batch_size_);
+  const at::Tensor tokens = samples_.read(position_after(step - 1) + first_sample, micro_batch_size_);
   return {.inputs = {tokens.narrow(1, 0, sampling_.seq_len)},
           .targets = tokens.narrow(1, 1, sampling_.seq_len),
           .first_sample = first_sample};
@@ -84,28 +147,33 @@ Batch Trainer::batch(int64_t step) const {
   return batch;
 }
 
-void Trainer::run(const std::function<void(const std::string&)>& on_step) {
+bool Trainer::run(const std::function<void(const std::string&)>& on_step, const SmallFiles& companions) {
   use_this_thread();
   const bool writes = engine_->mesh().rank == 0;
-  std::optional<LogFile> metrics;
-  if (writes) {
-    make_folder(out_);
-    metrics.emplace(out_ / "metrics.jsonl");
-  }
+  int64_t step = checkpoints_->resumed_from();
+  std::optional<LogFile> metrics = writes ? std::optional(open_metrics(out_, step)) : std::nullopt;
 
-  std::optional<Batch> next = batch(1);
-  while (next) {
-    const Batch current = *std::move(next);
-    next = current.step < learning_rate_.steps ? std::optional(batch(current.step + 1)) : std::nullopt;
-    const std::string line = to_json(engine_->step(current, next ? &*next : nullptr));
+  const auto batch_after = [this](int64_t taken) {
+    return taken < learning_rate_.steps ? std::optional(batch(taken + 1)) : std::nullopt;
+  };
+  for (std::optional<Batch> next = batch_after(step); next;) {
+    const Batch current = *std::exchange(next, batch_after(++step));
+    const StepResult result = engine_->step(current, next ? &*next : nullptr);
+    const std::string line = to_json(result);
     if (metrics) metrics->add(line);
     on_step(line);
+
+    if (result.stop) next.reset();
+    if (result.stop || checkpoints_->is_due(step, !next)) save(step, companions, /*waits=*/!next);
+    // Ranks learn of a failed save at different times. This way they all throw it after the same step.
+    if (checkpoints_->failed()) request_stop();
   }
 
-  if (options_.trace) {
+  if (options_.trace && step > checkpoints_->resumed_from()) {
     const std::string trace = engine_->gather_trace();
     if (writes) write_text(out_ / "trace.json", trace);
   }
+  return step == learning_rate_.steps;
 }
 
 void Trainer::export_model(const std::filesystem::path& folder) {
@@ -121,7 +189,7 @@ void Trainer::export_model(const std::filesystem::path& folder) {
 
 std::map<std::string, at::Tensor> Trainer::first_gradients() {
   use_this_thread();
-  const Batch first = batch(1);
+  const Batch first = batch(checkpoints_->resumed_from() + 1);
   engine_->compute_gradients(first);
   std::map<std::string, at::Tensor> gradients;
   for (const HfTensor& tensor : tensors_) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "fullbore/checkpoint/hf_folder.h"
+#include "fullbore/engine/checkpoints.h"
 #include "fullbore/engine/engine.h"
 #include "fullbore/engine/settings.h"
 #include "fullbore/io/samples.h"
@@ -22,16 +24,17 @@ class Trainer {
   // Checks and loads everything, and writes nothing. See Settings.
   Trainer(Json settings, World world);
 
-  // As JSON: the settings with their defaults, the sizes of model and data, the blocks of each rank, and
-  // warnings.
+  // As JSON: the settings with their defaults, the sizes of model and data, the blocks of each rank, the
+  // step that was resumed from, and warnings.
   std::string describe() const;
 
-  // Trains to the last step, and passes on each line of metrics.jsonl.
-  void run(const std::function<void(const std::string&)>& on_step);
+  // Passes on each line of metrics.jsonl. True if it reached the last step, and false if it stopped on
+  // request, with a checkpoint of that step on disk. Checkpoints carry the `companions` for an export.
+  bool run(const std::function<void(const std::string&)>& on_step, const SmallFiles& companions = {});
 
   // See Engine.
   void request_stop() { engine_->request_stop(); }
-  std::string activity() const { return engine_->activity(); }
+  std::string activity() const;
 
   // Rank 0 writes the folder.
   void export_model(const std::filesystem::path& folder);
@@ -42,7 +45,10 @@ class Trainer {
  private:
   Batch batch(int64_t step) const;
   nn::Microbatch microbatch(int64_t step, int64_t index) const;
+  int64_t position_after(int64_t step) const;
   void use_this_thread() const;
+  void resume();
+  void save(int64_t step, SmallFiles files, bool waits);
 
   Settings settings_;
   std::filesystem::path out_;
@@ -56,7 +62,12 @@ class Trainer {
   LearningRate learning_rate_;
   EngineOptions options_;
   std::vector<HfTensor> tensors_;
+  std::unique_ptr<Checkpoints> checkpoints_;
   std::unique_ptr<Engine> engine_;
+
+  Json data_identity_;          // Once a checkpoint has needed it.
+  int64_t start_position_ = 0;  // The samples that were taken before this process's first step.
+  std::atomic<int64_t> saving_step_ = 0;
 };
 
 }  // namespace fullbore
