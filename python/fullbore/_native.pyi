@@ -26,7 +26,7 @@ def check_config(path: str) -> None:
     """Refuse a config.json that describes a model which Fullbore does not implement."""
 
 def export_checkpoint(source: str, folder: str, dtype: str | None = None) -> tuple[int, list[str]]:
-    """Make a Hugging Face folder of the newest whole checkpoint in `source`. Returns its step, and warnings."""
+    """Make a Hugging Face folder of the newest whole checkpoint. Returns step and warnings."""
 
 class Trainer:
     """One rank of `fullbore train`. Every rank makes the same calls. See engine/trainer.h."""

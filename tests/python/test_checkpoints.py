@@ -28,7 +28,7 @@ BREAK = 5  # In the middle of the second epoch.
 
 @pytest.fixture(scope="module")
 def settings_of(tmp_path_factory, device):
-    """Runs in which dropout, shuffling and a moving learning rate would each show a wrong step or position."""
+    """Dropout, shuffling and a moving learning rate would each show a wrong step or position."""
 
     @functools.cache
     def settings_of(name="llama-tied"):
@@ -111,7 +111,8 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(tmp_path, settings, dtype
 def test_the_loss_scale_goes_on_as_it_would_have(tmp_path, settings):
     settings = settings | {"dtype": "fp16", "loss_scale": 2**23, "steps": 12}
     unbroken = train(tmp_path / "unbroken", **settings)
-    assert all(unbroken.column("skipped")[:BREAK]) and not all(unbroken.column("skipped"))
+    assert all(unbroken.column("skipped")[:BREAK])
+    assert not all(unbroken.column("skipped"))
     stop_early(tmp_path / "run", **settings)
     resumed = resume(tmp_path / "run", **settings)
     resumed.assert_same_bits(unbroken)
