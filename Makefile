@@ -5,6 +5,7 @@ BIN := .venv/bin
 # cmake and ninja are in the virtual environment where the system lacks them.
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 LIBRARIES := libhwy-dev nlohmann-json3-dev libgtest-dev libgmock-dev libbenchmark-dev
+LAUNCH_TOOLS := iproute2 openmpi-bin mpich
 INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings wheel.cmake=false \
 	--config-settings editable.mode=inplace --editable
 CPP_FILES = $(shell find src tests benchmarks examples python/bindings -name '*.cpp' -o -name '*.h')
@@ -21,6 +22,7 @@ demo: build
 	$(BIN)/python examples/demo.py
 
 test: build/dev/build.ninja
+	@tools/system_packages.sh $(LAUNCH_TOOLS) || echo "The tests that need them will be skipped."
 	$(WITH_TOOLS) cmake --build --preset dev
 	$(WITH_TOOLS) ctest --preset dev
 	$(BIN)/pytest

@@ -1,19 +1,16 @@
 """The `fullbore` command: parses the line, and turns failures into one message and an exit code."""
 
 import argparse
-import os
 import re
-import signal
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fullbore import __version__, options, schedule_command, torchrun
+from fullbore import __version__, options, schedule_command
+from fullbore.ending import Ending, silence
 from fullbore.errors import RunError, UserError
+from fullbore.launch import launchers
 from fullbore.spelling import did_you_mean
-
-EXIT_FAILURE = 1
-EXIT_MISTAKE = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,16 +18,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parse(sys.argv[1:] if argv is None else argv)
         args.run(args)
         sys.stdout.flush()
-    except UserError as error:
-        return _fail(error, EXIT_MISTAKE)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
-        return 128 + signal.SIGPIPE
-    except (RunError, OSError) as error:
-        return _fail(error, EXIT_FAILURE)
-    except KeyboardInterrupt:
-        print("fullbore: interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
+    except (Ending, UserError, RunError, OSError, KeyboardInterrupt) as error:
+        if isinstance(error, BrokenPipeError):
+            silence(sys.stdout)
+        ending = Ending.of(error)
+        if ending.is_error:
+            launchers.await_turn_to_speak()
+        ending.announce()
+        return ending.code
     return 0
 
 
@@ -43,7 +38,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "train",
         help="train or fine-tune a model",
         usage="%(prog)s [RUN.toml] --model NAME|FOLDER --data FILE... --out FOLDER [flags]",
-        description="Trains a Hugging Face model. Starts pp x dp x tp ranks, unless torchrun has done so.",
+        description="Trains a Hugging Face model. Starts pp x dp x tp ranks, unless a launcher has done so.",
     )
     options.add_arguments(train)
     train.set_defaults(run=_train)
@@ -91,10 +86,3 @@ def _train(args: argparse.Namespace) -> None:
     from fullbore import train_command  # Its imports would slow down --help.
 
     train_command.run(given)
-
-
-def _fail(error: Exception, code: int) -> int:
-    with torchrun.turn_to_report(may_be_a_consequence=code != EXIT_MISTAKE) as my_turn:
-        if my_turn:
-            print(f"fullbore: error: {error}", file=sys.stderr, flush=True)
-    return code

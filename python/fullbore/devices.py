@@ -1,4 +1,4 @@
-"""Chooses a rank's device, and the transport that suits it."""
+"""Chooses a rank's device."""
 
 import re
 
@@ -21,17 +21,3 @@ def choose_device(asked: str | None, place: Place, gpus: int) -> str:
     if index >= gpus:
         raise UserError(f"--device {asked}: the last GPU that torch sees is cuda:{gpus - 1}.")
     return f"cuda:{index}"
-
-
-def choose_transport(asked: str, asked_device: str | None, place: Place, gpus: int) -> str:
-    usable_gpus = {None: gpus, "cuda": gpus, "cpu": 0}.get(asked_device, 1)
-    gpu_each = usable_gpus >= place.local_size
-    if asked == "nccl" and not gpu_each:
-        raise UserError("--transport nccl needs a GPU of its own for each rank. Use shm or gloo.")
-    if asked == "shm" and not place.on_one_host:
-        raise UserError("--transport shm needs all ranks on one host. Use gloo or nccl.")
-    if asked != "auto":
-        return asked
-    if gpu_each:
-        return "nccl"
-    return "shm" if place.on_one_host else "gloo"

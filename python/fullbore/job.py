@@ -9,15 +9,28 @@ from fullbore.output import Output
 
 @dataclass(frozen=True)
 class Job:
-    """The same on every rank."""
-
     settings: dict[str, Any]  # The engine's, less the device and threads, which each rank works out.
+    data_names: list[str]  # As the user gave them. The engine knows a text file only by its cached tokens.
     output: Output
     companions: dict[str, bytes]  # Files that the export holds beside config and weights.
     device: str | None
     threads: int | None
     transport: str
     timeout: float
+
+
+@dataclass
+class Controls:
+    """What other threads know of a rank's work, and how they stop it. The work fills it in as it goes."""
+
+    activity: Callable[[], str] | None = None  # None during start-up.
+    request_stop: Callable[[], None] | None = None  # None until training begins.
+    signal: int | None = None  # The one that asked for a stop.
+    on_new_phase: Callable[[], None] = lambda: None
+
+    def begin_phase(self, activity: Callable[[], str]) -> None:
+        self.activity = activity
+        self.on_new_phase()
 
 
 # `started` comes with the engine's description of the run, and `stepped` with a line of metrics.

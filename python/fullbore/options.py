@@ -129,7 +129,7 @@ GROUPS = {
             "transport",
             Choice("auto", "shm", "gloo", "nccl"),
             "how ranks talk",
-            "auto: nccl between GPUs, shm on one host, else gloo",
+            "auto: nccl between GPUs, else shm inside a host and gloo between hosts",
         ),
         Option("reproducible", Switch(), "give the same bits with any --pp, --dp and --zero"),
         Option("timeout", Seconds(), "how long a rank waits for another", "600"),

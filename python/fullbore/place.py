@@ -1,9 +1,14 @@
 """A rank's place in the job, and its share of the host's cores."""
 
+import contextlib
+import itertools
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+
+LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -12,33 +17,39 @@ class Place:
     size: int = 1
     local_rank: int = 0  # Among the ranks of this host.
     local_size: int = 1
-
-    @property
-    def on_one_host(self) -> bool:
-        return self.local_size == self.size
+    log: int = 0  # The first of the ranks whose output goes where this one's does.
 
 
-def take_cores(place: Place, threads: int | None) -> int:
-    """Pins this process to its share of the cores, if that has one for each thread. Returns the thread count.
+def name_ranks(ranks: Iterable[int]) -> str:
+    """As in "rank 1" and "ranks 0, 1, 4-7"."""
+    ordered = sorted(ranks)
+    parts = []
+    for _, pairs in itertools.groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(parts)}"
 
-    Threads that already run keep their affinity, so this comes before torch is imported.
-    """
-    cores = sorted(os.sched_getaffinity(0), key=_position)
+
+def take_cores(place: Place, threads: int | None, allowed: set[int] | None = None) -> int:
+    """Pins this process to its share of the cores, if each thread gets one. Returns their number."""
+    cores = sorted(allowed or os.sched_getaffinity(0), key=_position)
     each = len(cores) // place.local_size
-    threads = threads or max(1, usable_cores() // place.local_size)
-    if threads <= each:
-        os.sched_setaffinity(0, cores[place.local_rank % place.local_size * each :][:each])
+    threads = threads or max(1, usable_cores(allowed) // place.local_size)
+    if threads <= each < len(cores):
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cores[place.local_rank * each :][:each])
     return threads
 
 
-def usable_cores() -> int:
+def usable_cores(allowed: set[int] | None = None) -> int:
     """The allowed cores, or fewer where a container has a quota of CPU time."""
-    allowed = len(os.sched_getaffinity(0))
+    count = len(allowed or os.sched_getaffinity(0))
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(allowed, math.ceil(int(quota) / int(period)))
+        return min(count, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):  # No such controller, or a quota of "max".
-        return allowed
+        return count
 
 
 def _position(cpu: int) -> tuple[int, int, int]:

@@ -2,13 +2,15 @@
 
 import collections
 import math
+import signal
 import sys
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from fullbore.ending import Ending, silence, tell
 from fullbore.job import Event
 
 _RECENT_STEPS = 20  # Speed and time left are averaged over these.
@@ -22,6 +24,8 @@ class Display:
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._quiet = quiet
         self._bar: Progress | None = None
+        self._stopping = False
+        self._first_step = 1
         self._steps = 0
         self._recent: collections.deque[float] = collections.deque(maxlen=_RECENT_STEPS)
 
@@ -29,11 +33,28 @@ class Display:
         if self._bar is not None:
             self._console.print(text)
         elif not self._quiet:
-            print(text, flush=True)
+            try:
+                print(text, flush=True)
+            except BrokenPipeError:
+                # Ctrl-C also ends a program that reads our output, such as tee, and must still save the run.
+                if not self._stopping:
+                    raise
+                silence(sys.stdout)
+
+    def stopping(self, number: int) -> None:
+        """Hears of the signal that has asked the run to stop."""
+        self._stopping = True
+        if number == signal.SIGINT and not self._quiet:
+            tell("saving a checkpoint at the end of this step. A second Ctrl-C exits at once.")
+
+    def exit_now(self, ending: Ending) -> NoReturn:
+        self.close()
+        ending.announce()
+        ending.exit_now()
 
     def report(self, event: Event, data: dict[str, Any]) -> None:
         for warning in data.get("warnings", []):
-            print(f"fullbore: warning: {warning}", file=sys.stderr)
+            tell(f"warning: {warning}")
         if event == "started":
             self._start(data)
         elif event == "stepped":
@@ -42,27 +63,29 @@ class Display:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
-            self._bar = None
 
     def _start(self, description: dict[str, Any]) -> None:
         self.say(_summary(description))
         self._steps = description["settings"]["steps"]
+        if resumed_from := description.get("resumed_from", 0):
+            self.say(f"Resume  from the checkpoint of step {resumed_from:,}")
+        self._first_step = resumed_from + 1
         if sys.stdout.isatty() and self._console.is_interactive:
             columns = MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)
             # It is redrawn after each step, so that no thread of ours competes with the ranks.
             self._bar = Progress(*columns, console=self._console, auto_refresh=False, transient=True)
-            self._bar.add_task("", total=self._steps)
+            self._bar.add_task("", total=self._steps, completed=resumed_from)
             self._bar.start()
             self._console.show_cursor()  # A killed process could not bring it back.
 
     def _step(self, metrics: dict[str, Any]) -> None:
         step = metrics["step"]
-        if step == 2:
+        if step == self._first_step + 1:
             self._recent.clear()  # The first step pays for allocations.
         self._recent.append(metrics["seconds"])
         status = _status(metrics, sum(self._recent) / len(self._recent), self._steps - step)
         lines = _LINES_IN_A_LOG if self._bar is None else _LINES_ON_A_TERMINAL
-        if step in (1, self._steps) or step % math.ceil(self._steps / lines) == 0:
+        if step in (self._first_step, self._steps) or step % math.ceil(self._steps / lines) == 0:
             self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {status}")
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=step, description=status, refresh=True)

@@ -3,69 +3,134 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable
-from datetime import timedelta
+import signal
 from pathlib import Path
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from fullbore import agreement
 from fullbore._native import Group, Trainer
-from fullbore.devices import choose_device, choose_transport
-from fullbore.errors import RunError
+from fullbore.devices import choose_device
+from fullbore.ending import SIGNALLED, Ending
+from fullbore.errors import UserError
 from fullbore.groups import Groups
-from fullbore.job import Job, Report
-from fullbore.place import Place
-
-OpenStore = Callable[[Place, timedelta], dist.Store]
-
-_START_UP_SECONDS = 600  # Importing torch and loading weights may take longer than a short --timeout.
+from fullbore.job import Controls, Job, Report
+from fullbore.meeting import Meeting
+from fullbore.output import Lock
+from fullbore.place import Place, name_ranks
 
 
-def train(job: Job, place: Place, threads: int, open_store: OpenStore, report: Report) -> None:
-    groups = _join(job, place, open_store)
-    leads = place.rank == 0
-    everyone = range(place.size)
-
-    def connect(name: str, ranks: list[int]) -> Group:
-        report("connecting", {})
-        return groups.connect(name, ranks)
-
-    def on_step(line: str) -> None:
-        if leads:
-            report("stepped", json.loads(line))
-
-    settings = job.settings | {"device": groups.device, "threads": threads}
-    trainer = Trainer(json.dumps(settings), place.rank, place.size, connect)
-    description = json.loads(trainer.describe())
-
-    groups.meet("loaded", everyone)  # An earlier run is cleared only once no rank can refuse this one.
-    with job.output.claim(Path(job.settings["model"])) if leads else contextlib.nullcontext():
-        groups.meet("cleared", everyone)
-        if leads:
-            report("started", description | {"transport": groups.transport})
-        trainer.run(on_step)
-        if leads:
-            job.output.stage(job.companions)
-        trainer.export(str(job.output.staging))
-        if leads:
-            job.output.publish()
-    groups.close()
-    groups.meet("finished", everyone, wait=leads)  # Rank 0 may host the store, so it leaves last.
+def train(job: Job, meeting: Meeting, threads: int, controls: Controls, report: Report) -> Ending:
+    """Returns success, or how to end a run that has saved a checkpoint and stopped on request."""
+    try:
+        with contextlib.closing(Lock(job.output.folder)) as lock:
+            return _Rank(job, meeting, controls, report, lock).train(threads)
+    except UserError as error:
+        raise UserError(_with_users_names(str(error), job)) from None
 
 
-def _join(job: Job, place: Place, open_store: OpenStore) -> Groups:
-    gpus = 0 if job.device == "cpu" else torch.cuda.device_count()
-    device = choose_device(job.device, place, gpus)
-    transport = choose_transport(job.transport, job.device, place, gpus)
-    if transport == "nccl" and place.size > 1:
+class _Rank:
+    def __init__(self, job: Job, meeting: Meeting, controls: Controls, report: Report, lock: Lock) -> None:
+        self.job = job
+        self.meeting = meeting
+        self.controls = controls
+        self.report = report
+        self.lock = lock
+        self.leads = meeting.place.rank == 0
+        self.groups = Groups(meeting, job.transport, _take_device(job, meeting.place), job.timeout)
+        self.step = 0
+
+    def train(self, threads: int) -> Ending:
+        trainer = self._load(threads)
+        description = json.loads(trainer.describe())
+        # Defaults depend on the device, which may differ between ranks.
+        agreement.require(self.meeting.gather("loaded", agreement.of_options(description["settings"])))
+        description["warnings"] += self._take_output()
+
+        self.controls.request_stop = getattr(trainer, "request_stop", None)
+        self.meeting.exchange("ready")
+        self.controls.begin_phase(getattr(trainer, "activity", lambda: f"step {self.step + 1}"))
+        if self.leads:
+            transports = " and ".join(sorted(self.groups.transports_used, reverse=True))
+            self.report("started", description | {"transport": transports})
+        finished = trainer.run(self._on_step) is None  # type: ignore[func-returns-value]
+        if finished:
+            self._export(trainer)
+        self.groups.close()
+        return Ending() if finished else self._stopped()
+
+    def _load(self, threads: int) -> Trainer:
+        if self.leads and self.job.output.folder.is_dir():
+            self.lock.take()  # Before a checkpoint is read, which another run could replace.
+        self.controls.begin_phase(lambda: "the loading of the model")
+        settings = self.job.settings | {"device": self.groups.device, "threads": threads}
+        return Trainer(json.dumps(settings), self.meeting.place.rank, self.meeting.place.size, self._connect)
+
+    def _connect(self, name: str, ranks: list[int]) -> Group:
+        self.report("connecting", {})
+        return self.groups.connect(name, ranks)
+
+    def _take_output(self) -> list[str]:
+        """An earlier run is cleared only once no rank can refuse this one. Returns warnings."""
+        warnings = self._check_that_output_is_shared() if self.meeting.place.size > 1 else []
+        if self.leads:
+            self.job.output.create()
+            self.lock.take()
+            self.job.output.clear(Path(self.job.settings["model"]))
+        return warnings
+
+    def _check_that_output_is_shared(self) -> list[str]:
+        output = self.job.output
+        with output.marked() if self.leads else contextlib.nullcontext() as mark:
+            mark = self.meeting.exchange("marked", mark, ranks=[0])[0]
+            sees_mark = self.meeting.gather("looked", output.has_mark(mark))
+        if all(sees_mark):
+            return []
+        apart = name_ranks(rank for rank, sees in enumerate(sees_mark) if not sees)
+        problem = f"--out {output.folder} is another folder for {apart} than for rank 0"
+        if output.resume or "save_every" in self.job.settings:
+            raise UserError(f"{problem}. Checkpoints need a file system that all hosts share.")
+        return [f"{problem}, so a checkpoint that a signal asks for cannot be resumed."]
+
+    def _on_step(self, line: str) -> None:
+        metrics: dict[str, Any] = json.loads(line)
+        self.step = metrics["step"]
+        if self.leads:
+            self.report("stepped", metrics)
+
+    def _export(self, trainer: Trainer) -> None:
+        output = self.job.output
+        if self.leads:
+            output.stage(self.job.companions)
+        trainer.export(str(output.staging))
+        if self.leads:
+            output.publish()
+
+    def _stopped(self) -> Ending:
+        output = self.job.output
+        change = " with --resume" + " in place of --overwrite" * output.overwrite
+        return Ending(
+            SIGNALLED + (self.controls.signal or signal.SIGTERM),
+            f"stopped after step {self.step}, which is saved in {output.checkpoints}. "
+            f"To go on, repeat the command{'' if output.resume else change}.",
+        )
+
+
+def _take_device(job: Job, place: Place) -> str:
+    device = choose_device(job.device, place, 0 if job.device == "cpu" else torch.cuda.device_count())
+    if device == "cpu":
+        if job.transport == "nccl":
+            raise UserError("--transport nccl needs a GPU for each rank. Use shm or gloo.")
+        return device
+    if place.size > 1 and job.transport in ("auto", "nccl"):
         # Loading a kernel on first use can wait for a posted receive, which in turn waits for this rank.
         os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
-    if device != "cpu":
-        torch.cuda.set_device(device)
-    patience = timedelta(seconds=max(job.timeout, _START_UP_SECONDS))
-    try:
-        store = open_store(place, patience) if place.size > 1 else dist.HashStore()
-    except RuntimeError as error:
-        raise RunError(f"cannot reach the other ranks: {error}") from None
-    return Groups(store, place, transport, device, job.timeout)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _with_users_names(message: str, job: Job) -> str:
+    for token_file, name in zip(job.settings["data"], job.data_names, strict=True):
+        message = message.replace(token_file, name)
+    return message

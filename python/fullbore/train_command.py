@@ -5,9 +5,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-from fullbore import data, hub, launch, tokenizer, torchrun
+from fullbore import data, hub, signals, tokenizer
+from fullbore.ending import Ending
 from fullbore.errors import UserError
-from fullbore.job import Job, Report
+from fullbore.job import Controls, Job
+from fullbore.launch import cluster, launchers, local
 from fullbore.output import Output
 from fullbore.place import Place, take_cores
 from fullbore.progress import Display
@@ -19,28 +21,30 @@ _NOT_FOR_THE_ENGINE = ("tokenizer", "overwrite", "transport", "timeout", "device
 
 def run(given: dict[str, Any]) -> None:
     """Trains with the options that `options.gather` returns."""
-    joined = torchrun.find_place()
-    if joined is not None and given.keys().isdisjoint(_AXES):
-        given = given | {"dp": joined.size}
+    launcher = launchers.find()
+    if launcher and given.keys().isdisjoint(_AXES):
+        given = given | {"dp": launcher.place.size}
     size = math.prod(given.get(axis, 1) for axis in _AXES)
-    if joined is not None and joined.size != size:
-        raise UserError(f"--pp x --dp x --tp is {size}, but the launcher started {joined.size} ranks.")
+    if launcher and launcher.place.size != size:
+        raise UserError(
+            f"--pp x --dp x --tp is {size}, but the launcher started {launcher.place.size} ranks."
+        )
+    output = Output(Path(given["out"]), given.get("overwrite", False), given.get("resume", False))
+    timeout = given.get("timeout", _DEFAULT_TIMEOUT)
 
-    with contextlib.closing(Display(quiet=joined is not None and joined.rank > 0)) as display:
-        job = _prepare(given, display)
-        try:
-            if joined is None and size > 1:
-                launch.launch(job, size, display.report)
-            else:
-                _train_here(job, joined or Place(), display.report)
-        except UserError as error:
-            raise UserError(_with_users_names(str(error), job.settings["data"], given["data"])) from None
-        display.say(f"Saved the model in {job.output.model}")
+    with contextlib.closing(Display(quiet=launcher is not None and launcher.place.rank > 0)) as display:
+        if launcher:
+            cluster.join(launcher, given, timeout, lambda: _prepare(given, output, timeout, display), display)
+        else:
+            job = _prepare(given, output, timeout, display)
+            ending = local.launch(job, size, display) if size > 1 else _train_alone(job, display)
+            if ending.code != 0:
+                raise ending
+        display.say(f"Saved the model in {output.model}")
 
 
-def _prepare(given: dict[str, Any], display: Display) -> Job:
+def _prepare(given: dict[str, Any], output: Output, timeout: float, display: Display) -> Job:
     """The quick checks come first, then downloading and tokenizing."""
-    output = Output(Path(given["out"]), given.get("overwrite", False))
     output.check([*given["data"], given["model"]])
     for name in given["data"]:
         data.check(name)
@@ -55,24 +59,21 @@ def _prepare(given: dict[str, Any], display: Display) -> Job:
     settings["shuffle"] = not given.get("no_shuffle", False)
     return Job(
         settings,
+        given["data"],
         output,
         companions=files.contents | hub.read_files(model, [hub.GENERATION_CONFIG]),
         device=given.get("device"),
         threads=given.get("threads"),
         transport=given.get("transport", "auto"),
-        timeout=given.get("timeout", _DEFAULT_TIMEOUT),
+        timeout=timeout,
     )
 
 
-def _train_here(job: Job, place: Place, report: Report) -> None:
-    threads = take_cores(place, job.threads)
-    from fullbore import rank  # Imports torch, which takes seconds.
+def _train_alone(job: Job, display: Display) -> Ending:
+    controls = Controls()
+    with signals.handled(controls, display.stopping, display.exit_now):
+        threads = take_cores(Place(), job.threads)
+        from fullbore import rank  # Imports torch, which takes seconds.
+        from fullbore.meeting import Meeting
 
-    rank.train(job, place, threads, torchrun.open_store, report)
-
-
-def _with_users_names(message: str, token_files: list[str], names: list[str]) -> str:
-    """The engine knows a text file only by its cached tokens."""
-    for token_file, name in zip(token_files, names, strict=True):
-        message = message.replace(token_file, name)
-    return message
+        return rank.train(job, Meeting.alone(), threads, controls, display.report)

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 from fullbore import cli
+from processes import Process
 
 TINY_LLAMA = {
     "model_type": "llama",
@@ -32,6 +34,16 @@ def private_cache(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(cache))
         patch.setenv("HF_HUB_OFFLINE", "1")
         yield cache
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_launcher():
+    """The tests may themselves run in a cluster's job."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("RANK", "WORLD_SIZE", "MASTER_", "OMPI_", "PMI_", "SLURM_", "GLOO_")):
+                patch.delenv(name)
+        yield
 
 
 @pytest.fixture
@@ -85,3 +97,10 @@ def train_words(inputs):
 @pytest.fixture
 def train(command, train_words):
     return lambda **changes: command(*train_words(**changes))
+
+
+@pytest.fixture
+def start():
+    """Starts a process, which ends with the test at the latest."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *words, **settings: stack.enter_context(contextlib.closing(Process(words, **settings)))

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from fullbore import tokenizer
-from fullbore.output import Output
+from fullbore.output import Lock, Output
 
 
 def metrics():
@@ -83,7 +83,9 @@ def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_starts(train):
 def test_training_on_from_the_output_folder_never_loses_the_model(train):
     train(tokenizer="bytes")
     first = snapshot("run/model")
-    with Output(Path("run"), overwrite=True).claim(source_model=Path("run/model")):
+    with contextlib.closing(Lock(Path("run"))) as lock:
+        lock.take()
+        Output(Path("run"), overwrite=True).clear(source_model=Path("run/model"))
         assert snapshot("run/model") == first
         assert "another run is writing" in train(overwrite=True).mistake()
 

@@ -1,0 +1,88 @@
+"""Ranks that were started one by one may have been given different things. This tells them so."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from fullbore import __version__
+from fullbore.errors import UserError
+from fullbore.job import Job
+from fullbore.options import OPTIONS
+from fullbore.place import name_ranks
+
+Facts = dict[str, str]  # What must be the same on all ranks, by its name in a message.
+
+# These may differ between hosts. Of those that name files, the contents are compared.
+_LOCAL = ("model", "data", "out", "tokenizer", "schedule", "offload_dir", "device", "threads")
+_BYTES_COMPARED = 1 << 28  # Of the data, and again of the weights.
+_BLOCK_BYTES = 1 << 18
+_DIFFERENCES_SHOWN = 3
+
+
+def of_options(options: dict[str, Any]) -> Facts:
+    shared = [key for key in options if key in OPTIONS and key not in _LOCAL]
+    return {OPTIONS[key].flag: json.dumps(options[key]) for key in shared}
+
+
+def of_inputs(given: dict[str, Any], job: Job) -> Facts:
+    model = Path(job.settings["model"])
+    weights = sorted(model.glob("model*.safetensors"))
+    data = [Path(name) for name in job.settings["data"]]
+    facts = {
+        "the version of Fullbore": __version__,
+        "the version of torch": metadata.version("torch").partition("+")[0],
+        **of_options(given),
+        **_of_config(model / "config.json"),
+    }
+    if schedule := given.get("schedule"):
+        facts["--schedule"] = _fingerprints([Path(schedule)])[0] if Path(schedule).is_file() else schedule
+    for path, fingerprint in zip(weights, _fingerprints(weights), strict=True):
+        facts[f"the model's {path.name}"] = fingerprint
+    for number, fingerprint in enumerate(_fingerprints(data), start=1):
+        facts[f"the tokens of --data's file {number}"] = fingerprint
+    return facts
+
+
+def require(facts_by_rank: Sequence[Facts]) -> None:
+    differences = []
+    for name in dict.fromkeys(name for facts in facts_by_rank for name in facts):
+        ranks_by_value: dict[str, list[int]] = {}
+        for rank, facts in enumerate(facts_by_rank):
+            ranks_by_value.setdefault(facts.get(name, "none"), []).append(rank)
+        if len(ranks_by_value) > 1:
+            sides = ", ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value.items())
+            differences.append(f"{name} ({sides})")
+    if differences:
+        more = len(differences) - _DIFFERENCES_SHOWN
+        shown = differences[:_DIFFERENCES_SHOWN] + [f"{more} more"] * (more > 0)
+        raise UserError(f"the ranks disagree on {' and on '.join(shown)}.")
+
+
+def _of_config(path: Path) -> Facts:
+    with contextlib.suppress(ValueError, AttributeError, RecursionError):  # The engine says what is wrong.
+        config = json.loads(path.read_bytes())
+        return {f"config.json's {key}": json.dumps(value, sort_keys=True) for key, value in config.items()}
+    return {}
+
+
+def _fingerprints(paths: Sequence[Path]) -> list[str]:
+    """Files that are too large to read at each start are sampled at even distances."""
+    blocks = max(2, _BYTES_COMPARED // _BLOCK_BYTES // max(1, len(paths)))
+    return [_fingerprint(path, blocks) for path in paths]
+
+
+def _fingerprint(path: Path, blocks: int) -> str:
+    digest = hashlib.sha256()
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(_BLOCK_BYTES, size // blocks)):
+                file.seek(start)
+                digest.update(file.read(_BLOCK_BYTES))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.") from None
+    return f"{size} bytes with digest {digest.hexdigest()[:12]}"

@@ -1,0 +1,107 @@
+"""Watches real processes. Each rank costs seconds of importing torch, so a test checks several things."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ENDLESS = 10**7  # Steps.
+FULLBORE = [sys.executable, "-m", "fullbore"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+LOOPBACK = "0100007F"  # As /proc/net/tcp spells it.
+PATIENCE = 180  # Seconds. Only a test that fails waits so long.
+
+
+class Process:
+    def __init__(self, words, variables=None, stdout=subprocess.DEVNULL):
+        self._errors = tempfile.TemporaryFile("a+")  # noqa: SIM115  See close().
+        environment = os.environ | {name: str(value) for name, value in (variables or {}).items()}
+        self.popen = subprocess.Popen(
+            [str(word) for word in words],
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=self._errors,
+            env=environment,
+            start_new_session=True,
+        )
+        self.pid = self.popen.pid
+
+    @property
+    def stderr(self):
+        return Path(f"/proc/self/fd/{self._errors.fileno()}").read_text()
+
+    @property
+    def messages(self):
+        """Fullbore's own, apart from what a launcher adds."""
+        return [line for line in self.stderr.splitlines() if line.startswith("fullbore:")]
+
+    def wait(self):
+        return self.popen.wait(PATIENCE)
+
+    def wait_until(self, condition):
+        wait_until(lambda: self.popen.poll() is not None or condition())
+        assert self.popen.poll() is None, self.stderr
+
+    def wait_for_steps(self, out="run", past=0):
+        metrics = Path(out, "metrics.jsonl")
+        self.wait_until(lambda: metrics.exists() and metrics.read_bytes().count(b"\n") > past)
+
+    def ranks(self):
+        """The ids of its children, in the order of their ranks."""
+        pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+        return sorted((pid for pid in pids if parent(pid) == self.pid), key=_rank)
+
+    def close(self):
+        self.popen.kill()
+        self.popen.wait()
+        self._errors.close()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def parent(pid):
+    """None if the process is gone."""
+    try:
+        state, parent_id, *_ = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if state == "Z" else int(parent_id)
+
+
+def are_gone(pids):
+    return all(parent(pid) is None for pid in pids)
+
+
+def _rank(pid):
+    words = b"\0".join(Path(f"/proc/{pid}/{name}").read_bytes() for name in ("cmdline", "environ"))
+    pairs = [word.partition(b"=") for word in words.split(b"\0")]
+    return next(int(rank) for name, _, rank in pairs if name in (b"rank", b"RANK", b"OMPI_COMM_WORLD_RANK"))
+
+
+def listening_addresses(pids):
+    sockets = set()
+    for descriptor in (path for pid in pids for path in Path(f"/proc/{pid}/fd").iterdir()):
+        with contextlib.suppress(OSError):
+            sockets.add(os.readlink(descriptor))
+    tables = [path for path in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if path.exists()]
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def column(key, out="run"):
+    return [json.loads(line)[key] for line in Path(out, "metrics.jsonl").read_text().splitlines()]
