@@ -9,21 +9,23 @@ from typing import Any, NoReturn
 from fullbore import __version__, options, schedule_command
 from fullbore.ending import Ending, silence
 from fullbore.errors import RunError, UserError
-from fullbore.launch import launchers
 from fullbore.spelling import did_you_mean
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        args = parse(sys.argv[1:] if argv is None else argv)
+        args = parse(words)
         args.run(args)
         sys.stdout.flush()
     except (Ending, UserError, RunError, OSError, KeyboardInterrupt) as error:
         if isinstance(error, BrokenPipeError):
             silence(sys.stdout)
+        if isinstance(error, UserError) and words[:1] == ["train"]:
+            from fullbore.launch import cluster  # Its imports would slow down --help.
+
+            cluster.share_mistake(error)
         ending = Ending.of(error)
-        if ending.is_error:
-            launchers.await_turn_to_speak()
         ending.announce()
         return ending.code
     return 0

@@ -129,7 +129,7 @@ def test_open_mpi_trains_with_its_own_binding(start, train, train_words):
 
     mistaken = start(*mpirun, *FULLBORE, *train_words(pp=3))
     assert mistaken.wait() == 2
-    assert mistaken.messages == [
+    assert [message.replace("rank 1: ", "") for message in mistaken.messages] == [
         "fullbore: error: --pp x --dp x --tp is 3, but the launcher started 2 ranks."
     ]
 

@@ -14,6 +14,7 @@ from fullbore.launch import line, rendezvous
 from fullbore.launch.inquest import Inquest
 from fullbore.launch.launchers import Launcher
 from fullbore.launch.member import Member
+from fullbore.launch.referee import Referee
 from fullbore.place import Place
 from processes import free_port
 
@@ -76,7 +77,7 @@ def test_an_error_of_its_own_ends_the_job_at_once():
     assert inquire({1: [(rank, full) for rank in range(4)]}) == (full, 1)
 
 
-def test_a_mistake_names_its_host_only_if_rank_0_has_none():
+def test_a_mistake_names_its_rank_only_if_rank_0_has_none():
     mistake = Ending(2, "cannot read a.txt")
     assert inquire({1: [(3, mistake), (0, mistake)]}, hosts="aabb")[0] == mistake
     assert inquire({1: [(3, mistake)]}, hosts="aabb")[0] == Ending(2, "rank 3 on b: cannot read a.txt")
@@ -103,7 +104,7 @@ def test_time_in_which_the_whole_job_was_stopped_is_no_silence(monkeypatch):
 
 def run_member(launcher, work):
     """Returns how the rank left, and whether it was to speak; or None after a success."""
-    arrival = rendezvous.arrive(launcher, TIMEOUT)
+    arrival = rendezvous.arrive(launcher, TIMEOUT, patience=60)
     left = []
     Member(arrival.line, launcher.place, TIMEOUT, lambda *how: left.append(how)).run(work)
     if arrival.referee:
@@ -142,8 +143,20 @@ def test_strangers_are_turned_away_and_the_job_goes_on():
             assert stranger.recv(1) == b""
         for mistaken, message in [(launcher(1, size=3), "has 2 ranks"), (launcher(0), "Set MASTER_PORT")]:
             with pytest.raises(UserError, match=message):
-                rendezvous.arrive(mistaken, TIMEOUT)
+                rendezvous.arrive(mistaken, TIMEOUT, patience=60)
         assert (run_member(launcher(1), Ending), leader.result()) == (None, None)
+
+
+def test_a_referee_that_wakes_after_it_was_blamed_keeps_quiet():
+    ours, theirs = socket.socketpair()
+    left = []
+    member = Member(line.Line(ours), Place(1, 2), 1, lambda *how: left.append(how))
+    member.controls.begin_phase(lambda: "step 1")
+    member.run(Ending)
+    with contextlib.closing(Referee(2, TIMEOUT)) as referee:
+        referee.add(1, line.Line(theirs))
+        assert referee.preside() == Ending(1, "")
+    assert left[0][0].message.startswith("rank 0 gave no sign of life for 1 s")
 
 
 def test_when_rank_0_goes_the_next_rank_of_each_log_speaks():

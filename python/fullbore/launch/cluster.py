@@ -10,10 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from fullbore import agreement, hosts, signals
 from fullbore.ending import Ending
-from fullbore.job import Job
-from fullbore.launch import rendezvous, tether
+from fullbore.errors import RunError, UserError
+from fullbore.job import Controls, Job
+from fullbore.launch import launchers, rendezvous, tether
 from fullbore.launch.launchers import Launcher
+from fullbore.launch.line import allowed_silence
 from fullbore.launch.member import Member
+from fullbore.launch.referee import LATECOMER_SECONDS
+from fullbore.launch.rendezvous import Arrival
 from fullbore.place import take_cores
 from fullbore.progress import Display
 
@@ -21,7 +25,6 @@ if TYPE_CHECKING:
     from fullbore.meeting import Meeting
 
 _COURTESY_SECONDS = 0.5  # A launcher may kill all ranks as soon as one exits, and another is to speak first.
-_REFEREE_SECONDS = 15.0  # For it to tell the others, some of which may not have joined yet.
 _REPRIEVE_SECONDS = 2.0  # A frozen rank is killed only after the others have said that it is frozen.
 
 
@@ -32,25 +35,13 @@ def join(
 
     The ranks meet before they `prepare`, so that all hear of a file that one host lacks.
     """
-    if launcher.is_parent:
-        tether.die_with_parent()
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Its warnings would repeat our one message.
     cores = os.sched_getaffinity(0)  # Before torch is imported: OpenMP may bind this thread.
-    arrival = rendezvous.arrive(launcher, timeout)
-    leaving = threading.Lock()
+    try:
+        arrival = _arrive(launcher, timeout, patience=allowed_silence(timeout, starting=True))
+    except UserError as error:
+        raise Ending.of(error) from None  # There is nobody to share it with.
 
-    def leave(ending: Ending, speak: bool) -> None:
-        leaving.acquire()
-        display.close()
-        if speak:
-            ending.announce()
-        else:
-            time.sleep(_COURTESY_SECONDS)
-        if arrival.referee:
-            arrival.referee.join(_REFEREE_SECONDS)
-        ending.exit_now()
-
-    def work() -> Ending:
+    def work(controls: Controls) -> Ending:
         job = prepare()
         from fullbore import rank
         from fullbore.meeting import Meeting
@@ -64,18 +55,50 @@ def join(
             arrival.leaders_address,
         )
         agreement.require(meeting.gather("inputs", agreement.of_inputs(given, job)))
-        return rank.train(job, meeting, _share_cores(meeting, cores, job), member.controls, display.report)
+        return rank.train(job, meeting, _share_cores(meeting, cores, job), controls, display.report)
 
-    with contextlib.closing(tether.DeadMansSwitch()) as switch:
-        member = Member(
-            arrival.line,
-            launcher.place,
-            timeout,
-            leave,
-            lambda seconds: switch.hold(seconds + _REPRIEVE_SECONDS),
-        )
+    _take_part(launcher, arrival, timeout, display, work)
+
+
+def share_mistake(mistake: UserError) -> None:
+    """Ends a launcher's job with a mistake in the flags, once. Returns if there is no job within reach."""
+
+    def work(controls: Controls) -> Ending:
+        raise mistake
+
+    with contextlib.suppress(UserError, RunError):
+        if launcher := launchers.find():
+            arrival = _arrive(launcher, LATECOMER_SECONDS, patience=LATECOMER_SECONDS)
+            _take_part(launcher, arrival, LATECOMER_SECONDS, Display(quiet=True), work)
+
+
+def _arrive(launcher: Launcher, timeout: float, patience: float) -> Arrival:
+    if launcher.is_parent:
+        tether.die_with_parent()
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Its warnings would repeat our one message.
+    return rendezvous.arrive(launcher, timeout, patience)
+
+
+def _take_part(
+    launcher: Launcher, arrival: Arrival, timeout: float, display: Display, work: Callable[[Controls], Ending]
+) -> None:
+    leaving = threading.Lock()
+
+    def leave(ending: Ending, speak: bool) -> None:
+        leaving.acquire()
+        display.close()
+        if speak:
+            ending.announce()
+        else:
+            time.sleep(_COURTESY_SECONDS)
+        if arrival.referee:
+            arrival.referee.join(LATECOMER_SECONDS)
+        ending.exit_now()
+
+    with contextlib.closing(tether.DeadMansSwitch(_REPRIEVE_SECONDS)) as switch:
+        member = Member(arrival.line, launcher.place, timeout, leave, on_beat=switch.hold)
         with signals.handled(member.controls, display.stopping, member.interrupt):
-            member.run(work)
+            member.run(lambda: work(member.controls))
     if arrival.referee:
         arrival.referee.join()
 

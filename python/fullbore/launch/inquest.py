@@ -24,7 +24,7 @@ SILENCE = "frozen, or cut off by the network"
 @dataclass
 class _Witness:
     heard_at: float
-    host: str | None = None  # None until it has joined.
+    host: str | None = None  # None until it has joined, and empty for the command's own ranks.
     activity: str | None = None  # None during start-up.
     active_since: float = 0.0
     finish: Ending | None = None
@@ -101,7 +101,8 @@ class Inquest:
     def _mistake(self) -> Ending | None:
         for rank, failure in self._failures(sorted(self._failed)):
             if failure.code == MISTAKE:
-                return self._quote(rank, failure) if self._other_host([rank]) else failure
+                # Ranks that were not started apart were given the same, and so any of them speaks for all.
+                return self._quote(rank, failure) if rank > 0 and self._ranks[rank].host else failure
         return None
 
     def _death(self) -> Ending | None:
@@ -164,13 +165,10 @@ class Inquest:
         return Ending(failure.code, f"{self._name([rank])}: {failure.message}")
 
     def _name(self, ranks: list[int]) -> str:
-        host = self._other_host(ranks)
-        return f"{name_ranks(ranks)} on {host}" if host else name_ranks(ranks)
-
-    def _other_host(self, ranks: list[int]) -> str | None:
-        """The host of all these ranks, unless it is rank 0's."""
+        """With their host, where that is not rank 0's."""
         hosts = {self._ranks[rank].host for rank in ranks}
-        return hosts.pop() if len(hosts) == 1 and self._ranks[0].host not in hosts else None
+        elsewhere = len(hosts) == 1 and hosts.isdisjoint({None, self._ranks[0].host})
+        return f"{name_ranks(ranks)} on {hosts.pop()}" if elsewhere else name_ranks(ranks)
 
 
 def describe_waiting(ranks_by_activity: dict[str, list[int]]) -> str:

@@ -5,7 +5,6 @@ import os
 import re
 import socket
 import struct
-import time
 from dataclasses import dataclass
 
 from fullbore.errors import UserError
@@ -13,7 +12,6 @@ from fullbore.place import LOOPBACK, Place
 
 _FIRST_SLURM_PORT = 20000  # Ten thousand from here lie below those that the kernel hands out.
 _SLURM_PSEUDO_STEPS = 0xFFFFFFF0  # From here on: the batch script, salloc's shell and the like.
-_TURN_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -37,17 +35,6 @@ def find() -> Launcher | None:
     if "SLURM_PROCID" in os.environ and _in_slurm_step():
         return _slurm()
     return None
-
-
-def await_turn_to_speak() -> None:
-    """For an error that comes before the ranks have met, and that all of them are likely to have.
-
-    The first rank of each log prints it, and its launcher then ends the others. One that lives on may be the
-    only one to have it.
-    """
-    with contextlib.suppress(UserError):
-        if (launcher := find()) and launcher.is_parent and launcher.place.rank != launcher.place.log:
-            time.sleep(_TURN_SECONDS)
 
 
 def first_host(node_list: str) -> str:

@@ -100,6 +100,7 @@ class Member:
                         if kind == "verdict":
                             return Ending(fields["code"], fields["message"]), fields["speak"]
                 elif clock.now() - heard_at > (allowed := self._allowed_silence()):
+                    self._line.send("overruled")  # mpirun wakes a stopped rank before it ends it.
                     return self._blame_leader(f"gave no sign of life for {allowed:g} s: {SILENCE}.")
 
     def _blame_leader(self, deed: str) -> tuple[Ending, bool]:

@@ -7,13 +7,13 @@ import socket
 from collections.abc import Callable
 from typing import Any, cast
 
-from fullbore.ending import Ending
+from fullbore.ending import FAILURE, Ending
 from fullbore.job import Event, Report
 from fullbore.launch.inquest import Inquest
 from fullbore.launch.line import BEAT_SECONDS, Clock, Line
 
 _ROUND_SECONDS = BEAT_SECONDS / 5  # Between two looks at the evidence.
-_LATECOMER_SECONDS = 10.0  # So long a verdict is kept for ranks that have not joined yet.
+LATECOMER_SECONDS = 10.0  # So long a verdict is kept for ranks that have not joined yet.
 _FAREWELL_SECONDS = 1.0
 
 
@@ -33,6 +33,7 @@ class Referee:
         self._lines: dict[int, Line] = {}  # Those that are open.
         self._logs: dict[int, int | None] = {}  # Of every rank that has joined. See `add`.
         self._door: socket.socket | None = None
+        self._overruled = False
 
     def add(self, rank: int, line: Line, host: str = "", log: int | None = None) -> None:
         """Of the ranks whose output goes to one `log`, one prints the verdict. None does without a log."""
@@ -55,9 +56,11 @@ class Referee:
         self._selector.register(door, selectors.EVENT_READ, accept)
 
     def preside(self) -> Ending:
-        while (verdict := self._inquest.verdict(self._clock.now())) is None:
+        while not self._overruled:
+            if verdict := self._inquest.verdict(self._clock.now()):
+                return verdict
             self._listen()
-        return verdict
+        return Ending(FAILURE)  # This process was frozen, and another has said so.
 
     def pronounce(self, verdict: Ending) -> None:
         """Returns when the members have hung up: a line that is closed first may lose what it carries."""
@@ -72,7 +75,7 @@ class Referee:
                 self._lines[rank].send("verdict", dataclasses.asdict(verdict) | {"speak": speak})
                 informed_logs.add(self._logs[rank])
                 told.add(rank)
-            patience = _LATECOMER_SECONDS if self._door else _FAREWELL_SECONDS
+            patience = LATECOMER_SECONDS if self._door else _FAREWELL_SECONDS
             if now - start > patience or not (self._door or responsive & self._lines.keys()):
                 return
             self._listen()
@@ -126,5 +129,7 @@ class Referee:
                 self._inquest.finished(rank, Ending(**fields))
             elif kind == "failed":
                 self._inquest.failed(rank, Ending(**fields), self._clock.now())
+            elif kind == "overruled":
+                self._overruled = True
             else:
                 self._report(cast(Event, kind), fields)

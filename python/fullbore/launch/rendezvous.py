@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fullbore.errors import RunError, UserError
 from fullbore.launch.launchers import Launcher
-from fullbore.launch.line import Line, allowed_silence
+from fullbore.launch.line import Line
 from fullbore.launch.referee import Referee
 from fullbore.place import LOOPBACK
 
@@ -37,10 +37,11 @@ class Arrival(NamedTuple):
     referee: threading.Thread | None = None
 
 
-def arrive(launcher: Launcher, timeout: float) -> Arrival:
+def arrive(launcher: Launcher, timeout: float, patience: float) -> Arrival:
+    """`timeout` is the job's, and `patience` how many seconds rank 0 gets to open its door."""
     agent = _agents_store(*launcher.agent) if launcher.agent else None
     if launcher.place.rank > 0:
-        return _dial((lambda: _look_up(launcher, agent)) if agent else (lambda: launcher), timeout)
+        return _dial((lambda: _look_up(launcher, agent)) if agent else (lambda: launcher), patience)
 
     door = _listen(launcher)
     if agent:
@@ -51,7 +52,7 @@ def arrive(launcher: Launcher, timeout: float) -> Arrival:
     referee.open_door(door, launcher.job_name, {"store_port": store.getsockname()[1]})
     thread = threading.Thread(target=_referee, args=[referee], name="referee", daemon=True)
     thread.start()
-    return _dial(lambda: launcher, timeout)._replace(store_listener=store.detach(), referee=thread)
+    return _dial(lambda: launcher, patience)._replace(store_listener=store.detach(), referee=thread)
 
 
 def _referee(referee: Referee) -> None:
@@ -113,8 +114,7 @@ def _loopback(host: str) -> str | None:
     return LOOPBACK if host == "localhost" else None
 
 
-def _dial(locate: Callable[[], Launcher], timeout: float) -> Arrival:
-    seconds = allowed_silence(timeout, starting=True)
+def _dial(locate: Callable[[], Launcher], seconds: float) -> Arrival:
     deadline = time.monotonic() + seconds
     where = ""
     while True:

@@ -17,7 +17,8 @@ def die_with_parent() -> None:
 class DeadMansSwitch:
     """Kills the process unless it is held again in time. A launcher takes a frozen rank for a healthy one."""
 
-    def __init__(self) -> None:
+    def __init__(self, reprieve: float) -> None:
+        self._reprieve = reprieve  # Added to each time.
         self._library = ctypes.CDLL("librt.so.1", use_errno=True)
         self._timer = ctypes.c_void_p()
         event = struct.pack("Pii", 0, signal.SIGKILL, _SIGEV_SIGNAL).ljust(64, b"\0")  # A sigevent.
@@ -25,7 +26,7 @@ class DeadMansSwitch:
             raise OSError(ctypes.get_errno(), "cannot create a timer")
 
     def hold(self, seconds: float) -> None:
-        once = struct.pack("4l", 0, 0, math.ceil(seconds), 0)  # An itimerspec.
+        once = struct.pack("4l", 0, 0, math.ceil(seconds + self._reprieve), 0)  # An itimerspec.
         self._library.timer_settime(self._timer, 0, once, None)
 
     def close(self) -> None:
