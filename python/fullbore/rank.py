@@ -48,9 +48,8 @@ class _Rank:
         agreement.require(self.meeting.gather("loaded", agreement.of_options(description["settings"])))
         description["warnings"] += self._take_output()
 
-        self.controls.request_stop = getattr(trainer, "request_stop", None)
         self.meeting.exchange("ready")
-        self.controls.begin_phase(getattr(trainer, "activity", lambda: f"step {self.step + 1}"))
+        self.controls.begin_phase(trainer.activity)
         if self.leads:
             transports = " and ".join(sorted(self.groups.transports_used, reverse=True))
             self.report("started", description | {"transport": transports})
