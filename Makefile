@@ -10,7 +10,7 @@ INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings whe
 	--config-settings editable.mode=inplace --editable
 CPP_FILES = $(shell find src tests benchmarks examples python/bindings -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-slow lint format sanitize check-install gpu-deps gpu-check clean
+.PHONY: build demo test test-slow soak lint format sanitize check-install gpu-deps gpu-check clean
 .PHONY: bench bench-zero bench-tensor bench-offload bench-optimizer bench-schedules
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
@@ -31,6 +31,9 @@ test-slow: build/dev/build.ninja
 	$(WITH_TOOLS) cmake --build --preset dev --target test_kernels _native _schedule
 	build/dev/tests/test_kernels --gtest_also_run_disabled_tests --gtest_filter='*.DISABLED_*'
 	$(BIN)/pytest -m slow
+
+soak: build
+	$(BIN)/python tools/soak.py $(SOAK)
 
 lint: .venv/.linters build/dev/build.ninja
 	$(BIN)/ruff format --check

@@ -33,10 +33,17 @@ GROUPS = {
     "input and output": [
         Option("model", Name("NAME|FOLDER"), "a hub name, or a folder; config.json alone is untrained"),
         Option("data", Files(), "text files, or .npy and headerless .bin files of tokens"),
-        Option("out", Name("FOLDER"), "where metrics.jsonl and model/ go"),
+        Option("out", Name("FOLDER"), "where metrics.jsonl, model/ and checkpoints/ go"),
         Option("overwrite", Switch(), "replace the run that the output folder holds"),
         Option("tokenizer", Name("NAME|FOLDER|bytes"), "for text and for the export", "the model's"),
         Option("token_bytes", Integer(), "width of a token in .bin files, 2 or 4", "from the vocabulary"),
+    ],
+    "checkpoints": [
+        Option(
+            "save_every", Integer(), "steps between checkpoints", "only when SIGTERM or Ctrl-C stops the run"
+        ),
+        Option("keep_checkpoints", Integer(), "how many of the newest stay", "2"),
+        Option("resume", Switch(), "go on from the output folder's newest checkpoint, if it has one"),
     ],
     "batch": [
         Option("steps", Integer(), "optimizer steps", "one pass over the data"),

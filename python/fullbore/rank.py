@@ -48,12 +48,13 @@ class _Rank:
         agreement.require(self.meeting.gather("loaded", agreement.of_options(description["settings"])))
         description["warnings"] += self._take_output()
 
+        self.controls.request_stop = trainer.request_stop
         self.meeting.exchange("ready")
         self.controls.begin_phase(trainer.activity)
         if self.leads:
             transports = " and ".join(sorted(self.groups.transports_used, reverse=True))
             self.report("started", description | {"transport": transports})
-        finished = trainer.run(self._on_step) is None  # type: ignore[func-returns-value]
+        finished = trainer.run(self._on_step, self.job.companions)
         if finished:
             self._export(trainer)
         self.groups.close()

@@ -10,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from process_tree import children
+
 ENDLESS = 10**7  # Steps.
 FULLBORE = [sys.executable, "-m", "fullbore"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -53,8 +55,7 @@ class Process:
 
     def ranks(self):
         """The ids of its children, in the order of their ranks."""
-        pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        return sorted((pid for pid in pids if parent(pid) == self.pid), key=_rank)
+        return sorted(children(self.pid), key=_rank)
 
     def close(self):
         self.popen.kill()
@@ -67,19 +68,6 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-
-
-def parent(pid):
-    """None if the process is gone."""
-    try:
-        state, parent_id, *_ = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return None
-    return None if state == "Z" else int(parent_id)
-
-
-def are_gone(pids):
-    return all(parent(pid) is None for pid in pids)
 
 
 def _rank(pid):
@@ -101,6 +89,12 @@ def listening_addresses(pids):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def torchrun(*flags):
+    """Two ranks on this host."""
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [*TORCHRUN, "--nproc-per-node=2", *meeting, *flags, "-m", "fullbore"]
 
 
 def column(key, out="run"):

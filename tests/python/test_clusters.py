@@ -10,15 +10,16 @@ from pathlib import Path
 import pytest
 
 import threads
+from process_tree import are_gone
 from processes import (
     ENDLESS,
     FULLBORE,
     LOOPBACK,
     TORCHRUN,
-    are_gone,
     column,
     free_port,
     listening_addresses,
+    torchrun,
     wait_until,
 )
 
@@ -32,11 +33,6 @@ def ip(*words):
 
 def program(*names):
     return next(filter(None, map(shutil.which, names)), None) or pytest.skip(f"{names[0]} is not installed")
-
-
-def torchrun(*flags):
-    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return [*TORCHRUN, "--nproc-per-node=2", *meeting, *flags, "-m", "fullbore"]
 
 
 @pytest.fixture
@@ -100,10 +96,13 @@ def test_a_cut_link_ends_both_hosts(hosts, on_both_hosts, train_words):
     assert are_gone(ranks)
 
 
-def test_torchrun_restarts_after_a_frozen_rank_and_no_rank_outlives_it(start, train_words):
-    words = train_words(data="text.txt", tokenizer="bytes", steps=ENDLESS, timeout=3, overwrite=True)
-    agent = start(*torchrun("--max-restarts=1"), *words)
-    agent.wait_for_steps()
+def test_torchrun_resumes_after_a_frozen_rank_and_no_rank_outlives_it(start, train_words):
+    words = train_words(
+        data="text.txt", tokenizer="bytes", steps=ENDLESS, timeout=3, save_every=5, resume=True
+    )
+    with open("stdout", "w") as stdout:
+        agent = start(*torchrun("--max-restarts=1"), *words, stdout=stdout)
+    agent.wait_until(lambda: any(Path("run").glob("checkpoints/*/manifest.json")))
     first = agent.ranks()
     assert listening_addresses(first) == {LOOPBACK}
     os.kill(first[0], signal.SIGSTOP)  # It runs the referee, so the other must speak.
@@ -112,8 +111,7 @@ def test_torchrun_restarts_after_a_frozen_rank_and_no_rank_outlives_it(start, tr
     assert re.search("rank 0 gave no sign of life for 3 s: .* rank 1 in step ", message)
     assert "Unable to shutdown" not in agent.stderr  # torchrun would wait for half a minute.
 
-    Path("run/metrics.jsonl").unlink()
-    agent.wait_for_steps()
+    agent.wait_until(lambda: re.search(r"^Resume .*\nstep ", Path("stdout").read_text(), re.MULTILINE))
     second = agent.ranks()
     agent.popen.kill()
     wait_until(lambda: are_gone(second))

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from processes import ENDLESS, FULLBORE, LOOPBACK, are_gone, column, listening_addresses, wait_until
+from process_tree import are_gone
+from processes import ENDLESS, FULLBORE, LOOPBACK, column, listening_addresses, wait_until
 
 PTRACE_SEIZE, PTRACE_INTERRUPT = 0x4206, 0x4207
 
