@@ -5,11 +5,12 @@ BIN := .venv/bin
 # cmake and ninja are in the virtual environment where the system lacks them.
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 LIBRARIES := libhwy-dev nlohmann-json3-dev libgtest-dev libgmock-dev libbenchmark-dev
+LAUNCH_TOOLS := iproute2 openmpi-bin mpich
 INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings wheel.cmake=false \
 	--config-settings editable.mode=inplace --editable
 CPP_FILES = $(shell find src tests benchmarks examples python/bindings -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-slow lint format sanitize check-install gpu-deps gpu-check clean
+.PHONY: build demo test test-slow soak lint format sanitize check-install gpu-deps gpu-check clean
 .PHONY: bench bench-zero bench-tensor bench-offload bench-optimizer bench-schedules
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
@@ -21,6 +22,7 @@ demo: build
 	$(BIN)/python examples/demo.py
 
 test: build/dev/build.ninja
+	@tools/system_packages.sh $(LAUNCH_TOOLS) || echo "The tests that need them will be skipped."
 	$(WITH_TOOLS) cmake --build --preset dev
 	$(WITH_TOOLS) ctest --preset dev
 	$(BIN)/pytest
@@ -29,6 +31,9 @@ test-slow: build/dev/build.ninja
 	$(WITH_TOOLS) cmake --build --preset dev --target test_kernels _native _schedule
 	build/dev/tests/test_kernels --gtest_also_run_disabled_tests --gtest_filter='*.DISABLED_*'
 	$(BIN)/pytest -m slow
+
+soak: build
+	$(BIN)/python tools/soak.py $(SOAK)
 
 lint: .venv/.linters build/dev/build.ninja
 	$(BIN)/ruff format --check
