@@ -55,30 +55,42 @@ void HfFolder::settle_tying() {
   stored_.erase(kHead);
 }
 
-const TensorInfo& HfFolder::find(const HfTensor& tensor) const {
-  const auto place = stored_.find(bare_name(tensor.name));
+HfFolder::Place HfFolder::find(const HfTensor& tensor) const {
+  const std::string name = bare_name(tensor.name);
+  const std::optional<FusedPlace> fused = stored_.contains(name) ? std::nullopt : fused_place(name);
+  std::vector<int64_t> shape = tensor.shape();
+  if (fused) shape = {config_.decoder().experts.count, fused->parts * shape[0], shape[1]};
+
+  const auto place = stored_.find(fused ? fused->tensor : name);
   FULLBORE_REQUIRE(place != stored_.end(), "The weights in ", path_.string(), " lack ", tensor.name,
                    ", which config.json calls for.");
   const TensorInfo& info = place->second;
-  FULLBORE_REQUIRE(info.shape == tensor.shape(), info.name, " in ", path_.string(), " has the shape [",
-                   join(info.shape), "], but config.json calls for [", join(tensor.shape()), "].");
+  FULLBORE_REQUIRE(info.shape == shape, info.name, " in ", path_.string(), " has the shape [",
+                   join(info.shape), "], but config.json calls for [", join(shape), "].");
   FULLBORE_REQUIRE(is_plain_float(info.type), info.name, " in ", path_.string(), " is of type ", info.type,
                    ". Fullbore does not train quantized weights.");
-  return info;
+  return {info.name, fused};
+}
+
+at::Tensor HfFolder::read(const Place& place) const {
+  if (!place.fused) return weights_.value().read(place.stored_name);
+  const at::Tensor expert = weights_.value().read(place.stored_name, RowRange{place.fused->expert, 1})[0];
+  return expert.chunk(place.fused->parts)[place.fused->part];
 }
 
 ParameterValues HfFolder::reader(const std::vector<HfTensor>& tensors) const {
   struct Source {
-    std::string stored_name;
+    Place place;
     HfTensor tensor;
     size_t part;
   };
   std::unordered_map<const Parameter*, Source> sources;
   std::set<std::string> used;
   for (const HfTensor& tensor : tensors) {
-    const std::string& name = *used.insert(find(tensor).name).first;
+    const Place place = find(tensor);
+    used.insert(place.stored_name);
     for (size_t part = 0; part < tensor.parts.size(); ++part)
-      sources[tensor.parts[part]] = {name, tensor, part};
+      sources[tensor.parts[part]] = {place, tensor, part};
   }
   for (const auto& [bare, info] : stored_) {
     FULLBORE_REQUIRE(used.contains(info.name), "The weights in ", path_.string(), " hold ", info.name,
@@ -86,7 +98,7 @@ ParameterValues HfFolder::reader(const std::vector<HfTensor>& tensors) const {
   }
   return [this, sources = std::move(sources)](const Parameter& parameter) {
     const Source& source = sources.at(&parameter);
-    return source.tensor.part(weights_.value().read(source.stored_name), source.part);
+    return source.tensor.part(read(source.place), source.part);
   };
 }
 

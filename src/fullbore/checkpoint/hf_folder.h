@@ -29,8 +29,15 @@ class HfFolder {
   ParameterValues reader(const std::vector<HfTensor>& tensors) const;
 
  private:
+  // Where the files have a tensor of the model.
+  struct Place {
+    std::string stored_name;
+    std::optional<FusedPlace> fused;
+  };
+
   void settle_tying();
-  const TensorInfo& find(const HfTensor& tensor) const;
+  Place find(const HfTensor& tensor) const;
+  at::Tensor read(const Place& place) const;
 
   std::filesystem::path path_;
   HfConfig config_;

@@ -20,6 +20,7 @@ std::string to_json(const StepResult& result) {
                               {"skipped_steps", result.skipped_steps},
                               {"grad_zeros", result.grad_zeros},
                               {"speculation", name_of(result.speculation, speculations)}};
+  for (const auto& [name, value] : result.metrics) line[name] = value;
   for (const auto& [phase, seconds] : result.phase_seconds)
     line["phase_seconds"][std::string(phase)] = seconds;
   for (const auto& [lane, seconds] : result.lane_seconds)

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "fullbore/base/json.h"
 #include "fullbore/comm/lane.h"
 #include "fullbore/nn/pass.h"
 
@@ -36,6 +37,7 @@ struct StepResult {
   Speculation speculation;
   bool stop;  // Some rank was asked to, so no further step should follow.
   std::vector<std::string> warnings;
+  Json::object_t metrics;  // What the model's blocks measure. See nn::Metric.
 
   double seconds;
   std::map<std::string_view, double> phase_seconds;

@@ -1,8 +1,10 @@
 #include "fullbore/engine/tally.h"
 
 #include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
 
 #include <span>
+#include <utility>
 
 #include "fullbore/base/exact_sum.h"
 #include "fullbore/memory/usage.h"
@@ -12,7 +14,7 @@ namespace {
 
 using exact_sum::kBins;
 
-// The counters, in order. The last part has two for each rank.
+// The counters, in order. Then come two for each rank, and those of the metrics.
 constexpr int64_t kLoss = 0;
 constexpr int64_t kSquares = kLoss + kBins;
 constexpr int64_t kZeros = kSquares + kBins;
@@ -22,17 +24,35 @@ constexpr int64_t kRanks = kStop + 1;
 constexpr int64_t memory_of(int64_t rank) { return kRanks + 2 * rank; }
 constexpr int64_t idle_nanoseconds_of(int64_t rank) { return kRanks + 2 * rank + 1; }
 
+int64_t counters_of(const std::vector<nn::Metric>& metrics) {
+  int64_t count = 0;
+  for (const nn::Metric& metric : metrics) count += c10::multiply_integers(metric.shape);
+  return count;
+}
+
 }  // namespace
 
-Tally::Tally(const Runtime& runtime, Mesh& mesh)
+Tally::Tally(const Runtime& runtime, Mesh& mesh, std::vector<nn::Metric> metrics)
     : everyone_(mesh.connect_all("tally")),
-      counters_(at::zeros({memory_of(mesh.size())}, runtime.options(at::kLong))),
+      metrics_(std::move(metrics)),
+      counters_(at::zeros({memory_of(mesh.size()) + counters_of(metrics_)}, runtime.options(at::kLong))),
       stream_(runtime.device, runtime.max_delay) {}
 
 at::Tensor Tally::loss_bins() const { return counters_.narrow(0, kLoss, kBins); }
 
 kernels::GradientTally Tally::gradient() const {
   return {.squares = counters_.narrow(0, kSquares, kBins), .zeros = counters_.narrow(0, kZeros, 1)};
+}
+
+std::map<std::string, at::Tensor> Tally::metrics_in(const at::Tensor& counters) const {
+  std::map<std::string, at::Tensor> parts;
+  int64_t first = memory_of(everyone_.size());
+  for (const nn::Metric& metric : metrics_) {
+    const int64_t count = c10::multiply_integers(metric.shape);
+    parts[metric.name] = counters.narrow(0, first, count).view(metric.shape);
+    first += count;
+  }
+  return parts;
 }
 
 void Tally::start(double idle_seconds, bool wants_to_stop) {
@@ -42,7 +62,7 @@ void Tally::start(double idle_seconds, bool wants_to_stop) {
   summed_ = stream_.enqueue([this] { everyone_.all_reduce(counters_); });
 }
 
-StepTotals Tally::finish() {
+StepTotals Tally::finish(int64_t targets) {
   summed_.wait();
   const at::Tensor host = counters_.cpu();
   const std::span<const int64_t> counters(host.const_data_ptr<int64_t>(), host.numel());
@@ -54,6 +74,9 @@ StepTotals Tally::finish() {
     totals.peak_memory_bytes.push_back(counters[memory_of(rank)]);
     totals.idle_seconds.push_back(static_cast<double>(counters[idle_nanoseconds_of(rank)]) / 1e9);
   }
+  const std::map<std::string, at::Tensor> sums = metrics_in(host);
+  for (const nn::Metric& metric : metrics_)
+    totals.metrics[metric.name] = metric.summarize(sums.at(metric.name), targets);
   counters_.zero_();
   return totals;
 }

@@ -6,6 +6,7 @@
 
 #include "fullbore/base/error.h"
 #include "fullbore/models/decoder_block.h"
+#include "fullbore/models/expert_block.h"
 #include "fullbore/nn/embedding.h"
 #include "fullbore/nn/functions.h"
 #include "fullbore/nn/head.h"
@@ -208,6 +209,8 @@ void check_shares(const DecoderConfig& config, int tensor_ranks) {
 
 nn::Model make_decoder(const DecoderConfig& config, const Position& position) {
   check_shares(config, position.layout.tp);
+  FULLBORE_REQUIRE(position.layout.ep == 1 || config.expert_layers() > 0, "--ep is ", position.layout.ep,
+                   ", but the model has no experts.");
   const auto blueprint = std::make_shared<const Blueprint>(Blueprint{config, position});
   const auto rotary = config.rotary ? std::make_shared<Rotary>(*config.rotary, config.head_size) : nullptr;
   const auto tokens =
@@ -217,7 +220,11 @@ nn::Model make_decoder(const DecoderConfig& config, const Position& position) {
   model.push_back(std::make_unique<EmbeddingBlock>(blueprint, tokens));
   for (size_t layer = 0; layer < config.layers.size(); ++layer) {
     model.push_back(std::make_unique<AttentionBlock>(blueprint, layer, rotary));
-    model.push_back(std::make_unique<MlpBlock>(blueprint, layer));
+    if (config.layers[layer].has_experts) {
+      model.push_back(std::make_unique<ExpertBlock>(blueprint, layer));
+    } else {
+      model.push_back(std::make_unique<MlpBlock>(blueprint, layer));
+    }
   }
   model.push_back(std::make_unique<HeadBlock>(
       blueprint,

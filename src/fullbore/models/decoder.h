@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <ranges>
 #include <vector>
 
 #include "fullbore/comm/layout.h"
@@ -14,7 +16,17 @@ namespace fullbore {
 struct DecoderConfig {
   struct Layer {
     double attention_scale = 1;
-    int64_t window = 0;  // 0 is none.
+    int64_t window = 0;        // 0 is none.
+    bool has_experts = false;  // In place of an MLP.
+  };
+
+  // Of each layer that has them. See nn::Router.
+  struct Experts {
+    int64_t count = 0;
+    int64_t chosen = 0;
+    int64_t hidden = 0;
+    bool renormalizes = true;
+    double balance_loss = 0;
   };
 
   struct Biases {
@@ -45,6 +57,7 @@ struct DecoderConfig {
   bool norms_query_and_key = false;
   kernels::Activation activation = kernels::Activation::Silu;
   bool gated_mlp = true;
+  Experts experts;
   Biases biases;
   Dropouts dropouts;
   bool tied_embeddings = false;
@@ -54,11 +67,16 @@ struct DecoderConfig {
   double output_init_deviation = 0.02;  // Of the layers that write to the residual stream.
 
   int64_t logits_limit = int64_t{32} << 20;  // See nn::Head.
+
+  // How many layers have experts, of the first so many.
+  int64_t expert_layers(int64_t first = INT64_MAX) const {
+    return std::ranges::count_if(layers | std::views::take(first), &Layer::has_experts);
+  }
 };
 
-// The embedding, an attention and an MLP block for each layer, and the head. Parameters have the names that
-// they have in transformers' Llama. A microbatch's input and its targets are token ids [B, S], int64 on the
-// host. The model is divided for a rank at that position.
+// The embedding, an attention block and an MLP or experts for each layer, and the head. Parameters have the
+// names that they have in the files of Llama and Qwen3-MoE. A microbatch's input and its targets are token
+// ids [B, S], int64 on the host. The model is divided for a rank at that position.
 nn::Model make_decoder(const DecoderConfig& config, const Position& position = {});
 
 }  // namespace fullbore

@@ -84,11 +84,12 @@ nn::Tensor DecoderBlock::write_back(const nn::Pass& pass, const nn::Tensor& x, c
   return nn::dropout(pass, nn::linear(pass, x, layer), dropout, residual);
 }
 
-nn::BlockCost DecoderBlock::cost_of(const nn::Microbatch& microbatch, int64_t elements) const {
+nn::BlockCost DecoderBlock::cost_of(const nn::Microbatch& microbatch, int64_t elements,
+                                    int64_t unused_weights) const {
   const auto tokens = static_cast<double>(microbatch.targets.numel());
-  double products = 0;
-  for (const auto& parameter : parameters())
-    products += 2 * tokens * static_cast<double>(parameter->spec().numel());
+  int64_t weights = -unused_weights;
+  for (const auto& parameter : parameters()) weights += parameter->spec().numel();
+  const double products = 2 * tokens * static_cast<double>(weights);
   const double passes = kElementCost * tokens * static_cast<double>(elements);
   return {.forward = products + passes, .input = products + passes, .weight = products};
 }

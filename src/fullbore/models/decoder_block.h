@@ -56,9 +56,10 @@ class DecoderBlock : public nn::Block {
   nn::Tensor write_back(const nn::Pass& pass, const nn::Tensor& x, const nn::Linear& layer,
                         const nn::Tensor& residual) const;
 
-  // Of the block's matrices, and of passes over `elements` values a token in F and in I. Like every cost, it
-  // is that of all tensor ranks together, so that each comes to the same stages.
-  nn::BlockCost cost_of(const nn::Microbatch& microbatch, int64_t elements) const;
+  // Of the block's weights but those that a token leaves unused, and of passes over `elements` values a token
+  // in F and in I. Like every cost, it is that of all tensor ranks together, so that each comes to the same
+  // stages.
+  nn::BlockCost cost_of(const nn::Microbatch& microbatch, int64_t elements, int64_t unused_weights = 0) const;
 
  private:
   nn::Norm declare_norm(const std::string& name, int64_t size, const Division& division);

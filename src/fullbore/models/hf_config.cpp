@@ -1,6 +1,7 @@
 #include "fullbore/models/hf_config.h"
 
 #include <cmath>
+#include <set>
 
 #include "fullbore/base/error.h"
 #include "fullbore/base/fields.h"
@@ -13,6 +14,7 @@ namespace {
 using kernels::Activation;
 
 constexpr int64_t kMostLayers = 10'000;
+constexpr int64_t kMostExperts = 10'000;
 constexpr int64_t kDefaultWindow = 4096;
 
 Activation read_activation(const Fields& config, const char* key, Activation otherwise) {
@@ -36,12 +38,16 @@ struct LlamaDefaults {
   int64_t context;
   std::optional<int64_t> kv_heads;   // Otherwise as many as heads.
   std::optional<int64_t> head_size;  // Otherwise hidden / heads.
+  int64_t hidden = 4096;
+  int64_t layers = 32;
+  double theta = RotaryConfig().theta;
+  double norm_eps = 1e-6;
 };
 
 DecoderConfig read_llama_like(const Fields& config, const LlamaDefaults& defaults) {
   DecoderConfig decoder;
   decoder.vocabulary = config.integer("vocab_size", 1).value_or(defaults.vocabulary);
-  decoder.hidden = config.integer("hidden_size", 1).value_or(4096);
+  decoder.hidden = config.integer("hidden_size", 1).value_or(defaults.hidden);
   decoder.mlp_hidden = config.integer("intermediate_size", 1).value_or(defaults.mlp_hidden);
   decoder.context = config.integer("max_position_embeddings", 1).value_or(defaults.context);
   decoder.heads = config.integer("num_attention_heads", 1).value_or(32);
@@ -56,11 +62,11 @@ DecoderConfig read_llama_like(const Fields& config, const LlamaDefaults& default
   if (decoder.head_size == 0 || decoder.head_size % 2 != 0) {
     config.refuse("head_dim", cat("rotary embeddings need an even head size, not ", decoder.head_size));
   }
-  decoder.layers.assign(config.integer("num_hidden_layers", 1, kMostLayers).value_or(32),
+  decoder.layers.assign(config.integer("num_hidden_layers", 1, kMostLayers).value_or(defaults.layers),
                         {.attention_scale = 1 / std::sqrt(decoder.head_size)});
 
-  decoder.rotary = read_rotary(config, decoder.context);
-  decoder.norm_eps = config.number("rms_norm_eps").value_or(1e-6);
+  decoder.rotary = read_rotary(config, decoder.context, defaults.theta);
+  decoder.norm_eps = config.number("rms_norm_eps").value_or(defaults.norm_eps);
   decoder.activation = read_activation(config, "hidden_act", Activation::Silu);
   decoder.dropouts.attention = config.fraction("attention_dropout").value_or(0);
   decoder.tied_embeddings = config.flag("tie_word_embeddings").value_or(false);
@@ -76,8 +82,12 @@ void read_attention_bias(const Fields& config, DecoderConfig& decoder) {
       config.flag("attention_bias").value_or(false);
 }
 
+int64_t read_qwen_window(const Fields& config) {
+  return config.flag("use_sliding_window").value_or(false) ? read_window(config) : 0;
+}
+
 void read_qwen_windows(const Fields& config, DecoderConfig& decoder) {
-  const int64_t window = config.flag("use_sliding_window").value_or(false) ? read_window(config) : 0;
+  const int64_t window = read_qwen_window(config);
   std::vector<bool> slides;
   config.each("layer_types", [&](const Fields& element, const std::string& key) {
     slides.push_back(element.required(
@@ -133,6 +143,67 @@ DecoderConfig read_qwen3(const Fields& config) {
   return decoder;
 }
 
+// Fills in the routing, whose defaults `experts` has.
+DecoderConfig::Experts read_routing(const Fields& config, DecoderConfig::Experts experts, int64_t least) {
+  const std::optional<int64_t> local = config.integer("num_local_experts", least, kMostExperts);
+  experts.count = config.integer("num_experts", least, kMostExperts).value_or(local.value_or(experts.count));
+  if (local && local != experts.count) config.refuse("num_experts", cat("num_local_experts is ", *local));
+  experts.chosen = config.integer("num_experts_per_tok", 1).value_or(experts.chosen);
+  if (experts.count > 0 && experts.chosen > experts.count)
+    config.refuse("num_experts_per_tok",
+                  cat("a token cannot choose ", experts.chosen, " of ", experts.count, " experts"));
+  if (config.flag("output_router_logits").value_or(false))
+    experts.balance_loss = config.number("router_aux_loss_coef").value_or(0.001);
+  return experts;
+}
+
+DecoderConfig read_mixtral(const Fields& config) {
+  if (config.number("router_jitter_noise").value_or(0) > 0)
+    config.refuse("router_jitter_noise", "Fullbore does not implement it. Set it to 0");
+  DecoderConfig decoder = read_llama_like(config, {.vocabulary = 32000,
+                                                   .mlp_hidden = 14336,
+                                                   .context = 131072,
+                                                   .kv_heads = 8,
+                                                   .theta = 1e6,
+                                                   .norm_eps = 1e-5});
+  decoder.experts =
+      read_routing(config, {.count = 8, .chosen = 2, .hidden = decoder.mlp_hidden}, /*least=*/1);
+  for (DecoderConfig::Layer& layer : decoder.layers) {
+    layer.window = config.integer("sliding_window", 1).value_or(0);
+    layer.has_experts = true;
+  }
+  return decoder;
+}
+
+DecoderConfig read_qwen3_moe(const Fields& config) {
+  DecoderConfig decoder = read_llama_like(config, {.vocabulary = 151936,
+                                                   .mlp_hidden = 6144,
+                                                   .context = 32768,
+                                                   .kv_heads = 4,
+                                                   .hidden = 2048,
+                                                   .layers = 24});
+  decoder.norms_query_and_key = true;
+  read_attention_bias(config, decoder);
+  decoder.experts = read_routing(config,
+                                 {.count = 128,
+                                  .chosen = 8,
+                                  .hidden = config.integer("moe_intermediate_size", 1).value_or(768),
+                                  .renormalizes = config.flag("norm_topk_prob").value_or(false)},
+                                 /*least=*/0);
+
+  std::set<int64_t> dense;
+  config.each("mlp_only_layers", [&](const Fields& element, const std::string& key) {
+    dense.insert(element.required(key, element.integer(key, 0)));
+  });
+  const int64_t step = config.integer("decoder_sparse_step", 1).value_or(1);
+  for (int64_t layer = 0; layer < std::ssize(decoder.layers); ++layer) {
+    decoder.layers[layer].window = read_qwen_window(config);
+    decoder.layers[layer].has_experts =
+        decoder.experts.count > 0 && (layer + 1) % step == 0 && !dense.contains(layer);
+  }
+  return decoder;
+}
+
 DecoderConfig read_gpt2(const Fields& config) {
   // transformers also takes the names that other families use, and lets them win.
   const auto size = [&](const char* key, const char* alias, int64_t otherwise, int64_t most = INT32_MAX) {
@@ -182,6 +253,8 @@ Choices<Family> families() {
           {"mistral", {read_mistral, "MistralForCausalLM"}},
           {"qwen2", {read_qwen2, "Qwen2ForCausalLM"}},
           {"qwen3", {read_qwen3, "Qwen3ForCausalLM"}},
+          {"mixtral", {read_mixtral, "MixtralForCausalLM", Naming::Mixtral}},
+          {"qwen3_moe", {read_qwen3_moe, "Qwen3MoeForCausalLM"}},
           {"gpt2", {read_gpt2, "GPT2LMHeadModel", Naming::Gpt2}}};
 }
 
@@ -216,6 +289,8 @@ Json HfConfig::exported(at::ScalarType dtype) const {
   config["dtype"] = config["torch_dtype"] = name_of<at::ScalarType>(
       dtype, {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}});
   if (decoder_.rotary) write_rotary(*decoder_.rotary, config);
+  if (decoder_.experts.count > 0)
+    config["num_experts"] = config["num_local_experts"] = decoder_.experts.count;
   return config;
 }
 

@@ -11,7 +11,7 @@
 namespace fullbore {
 
 // Which names and layout a family gives its tensors in a file.
-enum class Naming : uint8_t { Llama, Gpt2 };
+enum class Naming : uint8_t { Llama, Gpt2, Mixtral };
 
 // A Hugging Face config.json, and the decoder that it describes.
 class HfConfig {

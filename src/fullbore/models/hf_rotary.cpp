@@ -47,7 +47,7 @@ void read_yarn(const Fields& rope, RotaryConfig& rotary) {
 
 }  // namespace
 
-RotaryConfig read_rotary(const Fields& config, int64_t context) {
+RotaryConfig read_rotary(const Fields& config, int64_t context, double default_theta) {
   const Fields rope = config.object(rope_key(config.json()));
   for (const Fields* fields : {&config, &rope}) {
     if (fields->number("partial_rotary_factor").value_or(1) != 1) {
@@ -59,7 +59,7 @@ RotaryConfig read_rotary(const Fields& config, int64_t context) {
   }
 
   RotaryConfig rotary;
-  rotary.theta = rope.positive("rope_theta").value_or(config.positive("rope_theta").value_or(rotary.theta));
+  rotary.theta = rope.positive("rope_theta").value_or(config.positive("rope_theta").value_or(default_theta));
   rotary.scaling =
       rope.choice(rope.has("rope_type") ? "rope_type" : "type", scalings()).value_or(Scaling::None);
   if (rotary.scaling == Scaling::None) return rotary;

@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 
 #include <array>
+#include <span>
 #include <string_view>
 #include <unordered_map>
 #include <utility>
@@ -10,7 +11,10 @@
 namespace fullbore {
 namespace {
 
-constexpr auto kGpt2Names = std::to_array<std::pair<std::string_view, std::string_view>>({
+// A part of a name: ours, and a family's.
+using Synonyms = std::pair<std::string_view, std::string_view>;
+
+constexpr auto kGpt2Names = std::to_array<Synonyms>({
     {"model.embed_tokens", "transformer.wte"},
     {"model.embed_positions", "transformer.wpe"},
     {"model.layers", "transformer.h"},
@@ -25,13 +29,23 @@ constexpr auto kGpt2Names = std::to_array<std::pair<std::string_view, std::strin
     {"mlp.down_proj", "mlp.c_proj"},
 });
 
+constexpr auto kMixtralNames = std::to_array<Synonyms>({
+    {".mlp.", ".block_sparse_moe."},
+    {".gate_proj.", ".w1."},
+    {".up_proj.", ".w3."},
+    {".down_proj.", ".w2."},
+});
+
+void replace_part(std::string& name, std::string_view from, std::string_view to) {
+  if (const size_t at = name.find(from); at != std::string::npos) name.replace(at, from.size(), to);
+}
+
 HfTensor stored_as(const ParameterSpec& spec, Naming naming) {
   HfTensor tensor{.name = spec.name};
   if (naming == Naming::Llama) return tensor;
-  for (const auto& [ours, theirs] : kGpt2Names) {
-    if (const size_t at = tensor.name.find(ours); at != std::string::npos)
-      tensor.name.replace(at, ours.size(), theirs);
-  }
+  using Names = std::span<const Synonyms>;
+  for (const auto& [ours, theirs] : naming == Naming::Gpt2 ? Names(kGpt2Names) : Names(kMixtralNames))
+    replace_part(tensor.name, ours, theirs);
   tensor.transposed = tensor.name.starts_with("transformer.h.") && spec.shape.size() == 2;
   return tensor;
 }
@@ -73,11 +87,22 @@ std::vector<HfTensor> hf_tensors(const std::vector<Parameter*>& parameters, Nami
   return tensors;
 }
 
-std::string bare_name(const std::string& name) {
+std::string bare_name(std::string name) {
+  for (const auto& [ours, theirs] : kMixtralNames) replace_part(name, theirs, ours);
   for (const std::string_view prefix : {"model.", "transformer."}) {
     if (name.starts_with(prefix)) return name.substr(prefix.size());
   }
   return name;
+}
+
+std::optional<FusedPlace> fused_place(const std::string& name) {
+  constexpr std::string_view kExperts = ".experts.";
+  const size_t at = name.find(kExperts);
+  if (at == std::string::npos) return std::nullopt;
+  const std::string scope = name.substr(0, at + kExperts.size());
+  const int64_t expert = std::stoll(name.substr(scope.size()));
+  if (name.ends_with(".down_proj.weight")) return FusedPlace{scope + "down_proj", expert, 0, 1};
+  return FusedPlace{scope + "gate_up_proj", expert, name.ends_with(".up_proj.weight") ? 1 : 0, 2};
 }
 
 bool is_stale_buffer(const std::string& name) {

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,8 +27,21 @@ struct HfTensor {
 // The tensors in which a family stores the parameters of make_decoder().
 std::vector<HfTensor> hf_tensors(const std::vector<Parameter*>& parameters, Naming naming);
 
-// The name without "model." or "transformer.", which a file may leave out.
-std::string bare_name(const std::string& name);
+// The name without "model." or "transformer.", which a file may leave out, and with Mixtral's words
+// for experts as the other families', since files mix the two.
+std::string bare_name(std::string name);
+
+// Where an expert's matrix is in a file that *fuses* a layer's experts: it is one of the equal runs of rows
+// of tensor[expert].
+struct FusedPlace {
+  std::string tensor;
+  int64_t expert;
+  int64_t part;
+  int64_t parts;
+};
+
+// By bare names. None for any other tensor of the model.
+std::optional<FusedPlace> fused_place(const std::string& name);
 
 // Whether a file's tensor is a buffer that older versions of transformers saved: a mask, or rotary
 // frequencies.

@@ -15,4 +15,15 @@ std::vector<Parameter*> parameters_of(const Model& model) {
   return parameters;
 }
 
+std::vector<Metric> metrics_of(const Model& model) {
+  std::vector<Metric> metrics;
+  std::unordered_set<std::string> seen;
+  for (const auto& block : model) {
+    for (const Metric& metric : block->metrics()) {
+      if (seen.insert(metric.name).second) metrics.push_back(metric);
+    }
+  }
+  return metrics;
+}
+
 }  // namespace fullbore::nn

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "fullbore/nn/metric.h"
 #include "fullbore/nn/pass.h"
 #include "fullbore/params/parameter.h"
 
@@ -29,6 +30,7 @@ class Block {
   const std::string& name() const { return name_; }
   const std::vector<std::shared_ptr<Parameter>>& parameters() const { return parameters_; }
   const ParameterUses& uses() const { return uses_; }
+  const std::vector<Metric>& metrics() const { return metrics_; }
 
   // From the previous block's outputs. The last block returns one scalar, whose backward reports the loss.
   virtual Tensors forward(const Pass& pass, const Tensors& inputs) = 0;
@@ -49,16 +51,19 @@ class Block {
   Parameter* declare_table(std::shared_ptr<Parameter> table) {
     return uses_.tables.emplace_back(parameters_.emplace_back(std::move(table)).get());
   }
+  void declare_metric(Metric metric) { metrics_.push_back(std::move(metric)); }
 
  private:
   std::string name_;
   std::vector<std::shared_ptr<Parameter>> parameters_;
   ParameterUses uses_;
+  std::vector<Metric> metrics_;
 };
 
 using Model = std::vector<std::unique_ptr<Block>>;
 
 // Each one once, in the order of the blocks.
 std::vector<Parameter*> parameters_of(const Model& model);
+std::vector<Metric> metrics_of(const Model& model);
 
 }  // namespace fullbore::nn

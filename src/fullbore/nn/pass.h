@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "fullbore/base/random.h"
@@ -25,6 +27,7 @@ struct Microbatch {
 struct StepLoss {
   float gradient_scale = 1;  // The gradient of each term: the loss scale over the step's count of terms.
   Tensor bins;               // The exact sum of the terms.
+  std::map<std::string, Tensor> counters;  // Of each Metric, by name.
 };
 
 // What one block needs to run one microbatch. It outlives the graph that the forward builds.

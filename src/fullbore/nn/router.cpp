@@ -1,0 +1,90 @@
+#include "fullbore/nn/router.h"
+
+#include <ATen/ops/_softmax.h>
+
+#include "fullbore/memory/stream.h"
+#include "fullbore/nn/tensor_parallel.h"
+
+// Sums of floats run only along a token's own row, so that neither threads nor batches change their bits.
+namespace fullbore::nn {
+namespace {
+
+constexpr const char* kBalanceLoss = "balance_loss";
+constexpr const char* kExpertLoad = "expert_load";
+
+Tensor sum_of_each_row(const Tensor& rows) { return rows.sum(-1, /*keepdim=*/true); }
+
+Tensor weights_from(const Tensor& chosen, const Router& router) {
+  return router.renormalizes ? chosen / sum_of_each_row(chosen) : chosen;
+}
+
+// From the gradient of the weights to that of all probabilities.
+Tensor weights_backward(const Pass& pass, const Router& router, const Tensor& probabilities,
+                        const Tensor& choices, Tensor grad) {
+  if (router.renormalizes) {
+    const Tensor chosen = probabilities.gather(1, choices);
+    grad = (grad - sum_of_each_row(grad * weights_from(chosen, router))) / sum_of_each_row(chosen);
+  }
+  return pass.empty_like(probabilities).zero_().scatter_(1, choices, grad);
+}
+
+// Reports the load and the balancing loss, and adds that loss's gradient to grad_probabilities.
+void balance(const Pass& pass, const Router& router, const Tensor& probabilities, const Tensor& choices,
+             const Tensor& grad_probabilities) {
+  const Tensor& targets = pass.microbatch.targets;
+  const int64_t sequences = targets.size(0);
+  const int64_t length = targets.size(1);
+  const Tensor choices_by_sequence = choices.view({sequences, -1});
+  const Tensor load =
+      choices.new_zeros({sequences, router.experts()})
+          .scatter_add_(1, choices_by_sequence, choices.new_ones(choices_by_sequence.sizes()));
+  pass.loss.counters.at(kExpertLoad)[router.layer].add_(load.sum(0));
+
+  // The loss is linear in the probabilities, with one slope for each sequence and expert.
+  const Tensor counted = upload(sum_of_each_row(targets.ne(kernels::kIgnoredTarget)), load.device());
+  const double scale =
+      static_cast<double>(router.experts()) / static_cast<double>(length * length * router.layers);
+  const Tensor slopes = (load * counted).to(at::kFloat).mul_(scale).unsqueeze(1);
+  const Tensor terms = sum_of_each_row(probabilities.unflatten(0, targets.sizes()) * slopes);
+  pass.runtime.optimizer_kernels.add_exactly(terms.flatten(), pass.loss.counters.at(kBalanceLoss));
+  grad_probabilities.unflatten(0, targets.sizes())
+      .add_(slopes * (router.balance_loss * pass.loss.gradient_scale));
+}
+
+}  // namespace
+
+std::vector<Metric> Router::metrics() const {
+  return {mean_metric(kBalanceLoss), spread_metric(kExpertLoad, layers, experts())};
+}
+
+Routing route(const Pass& pass, const Tensor& x, const Router& router) {
+  Operation operation({x}, /*has_effects=*/true);
+  const Tensor tokens = as_rows(x);
+  const Tensor logits = pass.empty({tokens.size(0), router.experts()}, at::kFloat);
+  pass.kernels().matmul(tokens, router.weight->weight().t(), {}, logits);
+  Tensor probabilities = pass.empty_like(logits);
+  at::_softmax_out(probabilities, logits, 1, /*half_to_float=*/false);
+  const auto [chosen, choices] = probabilities.topk(router.chosen);
+
+  const Tensor weights = operation.finish(
+      weights_from(chosen, router),
+      [&pass, router, saved_probabilities = pass.save(probabilities), saved_choices = pass.save(choices),
+       input = trains(router.weight) ? save_shared(pass, tokens) : Operand(), sizes = x.sizes().vec(),
+       type = x.scalar_type()](const Tensors& grads) {
+        const Tensor probabilities = saved_probabilities.get();
+        const Tensor grad = weights_backward(pass, router, probabilities, saved_choices.get(), grads[0]);
+        // The tensor ranks' gradients are summed, and this part of them must count once.
+        if (pass.peers.tensor.rank() == 0) balance(pass, router, probabilities, saved_choices.get(), grad);
+        const Tensor grad_logits =
+            grad.sub_(sum_of_each_row(grad * probabilities)).mul_(probabilities).to(type);
+
+        if (trains(router.weight))
+          pass.queue.defer({add_product, input, pass.save(grad_logits), router.weight});
+        const Tensor grad_x = pass.empty(sizes, type);
+        pass.kernels().matmul(grad_logits, router.weight->weight(), {}, as_rows(grad_x));
+        return Tensors{grad_x};
+      });
+  return {choices, weights};
+}
+
+}  // namespace fullbore::nn
