@@ -41,9 +41,10 @@ Engine::Engine(nn::Model model, const nn::Microbatch& typical, const EngineOptio
       optimizer_(parameters_, options.adamw, runtime_),
       state_(parameters_, optimizer_, everyone_, options.dtype),
       judge_(options.clip, options.dtype == at::kHalf ? LossScale(options.loss_scale) : LossScale()),
-      tally_(runtime_, mesh_),
+      tally_(runtime_, mesh_, nn::metrics_of(model_)),
       executor_(model_, typical, scheduler_.waiting().rest, runtime_, mesh_, parameters_) {
   executor_.loss().bins = tally_.loss_bins();
+  executor_.loss().counters = tally_.metric_counters();
   if (scheduler_.wants_costs()) profile_.emplace(std::ssize(model_));
   if (options.trace) trace_.emplace(everyone_);
   if (scheduler_.ahead()) optimizer_.prepare_previews();
@@ -145,7 +146,7 @@ StepResult Engine::await_totals(const Batch& batch) {
   StepTotals totals;
   timed("norm", batch.step, [&] {
     const Stopwatch waiting(seconds_waited_for_totals_);
-    totals = tally_.finish();
+    totals = tally_.finish(batch.tokens);
   });
   return {.step = batch.step,
           .lr = batch.lr,
@@ -155,6 +156,7 @@ StepResult Engine::await_totals(const Batch& batch) {
           .grad_zeros = totals.gradient_zeros,
           .loss_scale = judge_.loss_scale(),
           .stop = totals.stop,
+          .metrics = std::move(totals.metrics),
           .idle_seconds = std::move(totals.idle_seconds),
           .peak_memory_bytes = std::move(totals.peak_memory_bytes)};
 }
