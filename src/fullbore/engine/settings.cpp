@@ -124,6 +124,9 @@ DecoderConfig Settings::decoder(DecoderConfig model) {
       if (*place) *place = dropout;
     }
   }
+  if (given_.has("balance_loss") && model.expert_layers() == 0)
+    given_.refuse("balance_loss", "the model has no experts");
+  model.experts.balance_loss = number("balance_loss", model.experts.balance_loss);
   model.logits_limit = integer("logits_limit", 0, device().is_cpu() ? model.logits_limit : int64_t{1} << 30);
   return model;
 }
