@@ -10,7 +10,7 @@ INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings whe
 CPP_FILES = $(shell find src tests benchmarks examples python/bindings -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test test-slow lint format sanitize check-install gpu-deps gpu-check clean
-.PHONY: bench bench-zero bench-tensor bench-offload bench-optimizer bench-schedules
+.PHONY: bench bench-zero bench-tensor bench-overlap bench-offload bench-optimizer bench-schedules
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -53,6 +53,9 @@ bench-zero: build
 
 bench-tensor: build
 	$(BIN)/python -u benchmarks/train_speed.py --only fullbore-tp,fullbore-sp,torch-tp,torch-tp-compile,torch-sp $(BENCH)
+
+bench-overlap: build
+	$(BIN)/python -u benchmarks/overlap.py $(BENCH)
 
 bench-offload: build
 	$(BIN)/python benchmarks/offload_memory.py $(BENCH)

@@ -49,6 +49,11 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": 7}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 28, "num_hidden_layers": 2}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {"num_experts": 10, "num_experts_per_tok": 3, "moe_intermediate_size": 12, "mlp_only_layers": [1]},
+    ),
     "gpt2": ("gpt2", NO_DROPOUT),
     "gpt2-scaled": (
         "gpt2",
@@ -88,6 +93,33 @@ def whole_norm(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors.values()]).norm()
 
 
+def as_in_files(tensors, model_type):
+    """transformers fuses a layer's experts in memory, and has other names for Mixtral's."""
+    mixtral = model_type == "mixtral"
+    gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
+    apart = {}
+    for name, tensor in tensors.items():
+        name = name.replace(".mlp.", ".block_sparse_moe.") if mixtral else name
+        if tensor.dim() < 3:
+            apart[name] = tensor
+            continue
+        scope, fused = name.rsplit(".", 1)
+        matrices = {"gate_up_proj": [gate, up], "down_proj": [down]}[fused]
+        for index, expert in enumerate(tensor):
+            for matrix, part in zip(matrices, expert.chunk(len(matrices)), strict=True):
+                apart[f"{scope}.{index}.{matrix}.weight"] = part
+    return apart
+
+
+def routing_of(router_logits, sequences, chosen):
+    """The balancing loss by layer and sequence, and the load by layer and expert."""
+    probabilities = torch.stack(router_logits).unflatten(1, (sequences, -1)).softmax(-1)
+    experts = probabilities.size(-1)
+    choices = torch.nn.functional.one_hot(probabilities.topk(chosen).indices, experts).sum(-2)
+    losses = experts * (choices.float().mean(2) * probabilities.mean(2)).sum(-1)
+    return losses, choices.sum((1, 2))
+
+
 @dataclass
 class ReferenceRun:
     before: dict
@@ -95,6 +127,8 @@ class ReferenceRun:
     first_gradients: dict = field(default_factory=dict)
     losses: list = field(default_factory=list)
     grad_norms: list = field(default_factory=list)
+    balance_losses: list = field(default_factory=list)
+    expert_loads: list = field(default_factory=list)
 
     def assert_gradients_match(self, gradients):
         assert gradients.keys() == self.first_gradients.keys()
@@ -104,6 +138,9 @@ class ReferenceRun:
     def assert_matched_by(self, run):
         assert run.column("loss") == pytest.approx(self.losses, rel=1e-5)
         assert run.column("grad_norm") == pytest.approx(self.grad_norms, rel=1e-4)
+        if self.balance_losses:
+            assert run.column("balance_loss") == pytest.approx(self.balance_losses, rel=1e-5)
+            assert run.column("expert_load") == self.expert_loads
         exported = load_model(run.folder).state_dict()
         errors = {name: exported[name] - after for name, after in self.after.items()}
         updates = {name: after - self.before[name] for name, after in self.after.items()}
@@ -120,24 +157,34 @@ class ReferenceRun:
         assert run.column("grad_norm") == pytest.approx(self.grad_norms, rel=tolerance)
 
 
-def train_reference(model, data, steps, seq_len, batch_size, lr, clip, **_):
+def train_reference(model, data, steps, seq_len, batch_size, lr, clip, balance_loss=0, **_):
     """What Fullbore should do with these settings, unshuffled and at a constant rate."""
     model = load_model(model).train()
     tokens = torch.from_numpy(np.load(data[0]).astype(np.int64))
     samples = tokens.unfold(0, seq_len + 1, seq_len)
     parameters = dict(model.named_parameters())
     groups = [
-        {"params": [p for p in parameters.values() if p.dim() == 2], "weight_decay": 0.1},
+        {"params": [p for p in parameters.values() if p.dim() >= 2], "weight_decay": 0.1},
         {"params": [p for p in parameters.values() if p.dim() == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.95), eps=1e-8)
+    chosen = getattr(model.config, "num_experts_per_tok", 0)
 
     run = ReferenceRun(before={name: p.detach().clone() for name, p in parameters.items()})
     for batch in samples.split(batch_size)[:steps]:
-        logits = model(batch[:, :-1], use_cache=False).logits
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
-        loss.backward()
-        run.first_gradients = run.first_gradients or {name: p.grad.clone() for name, p in parameters.items()}
+        output = model(batch[:, :-1], use_cache=False, **({"output_router_logits": True} if chosen else {}))
+        objective = loss = torch.nn.functional.cross_entropy(
+            output.logits.flatten(0, 1), batch[:, 1:].flatten()
+        )
+        if chosen:
+            imbalance, load = routing_of(output.router_logits, batch_size, chosen)
+            objective = loss + balance_loss * imbalance.mean()
+            run.balance_losses.append(imbalance.mean().item())
+            run.expert_loads.append({"least": load.amin(1).tolist(), "most": load.amax(1).tolist()})
+        objective.backward()
+        run.first_gradients = run.first_gradients or as_in_files(
+            {name: p.grad.clone() for name, p in parameters.items()}, model.config.model_type
+        )
         norm = sum(p.grad.double().square().sum() for p in parameters.values()).sqrt().item()
         for parameter in parameters.values():
             parameter.grad *= min(1.0, clip / (norm + 1e-6))
