@@ -28,4 +28,15 @@ std::vector<BlockParameters> place_parameters(const Model& model, const std::vec
   return blocks;
 }
 
+std::vector<Metric> metrics_of(const Model& model) {
+  std::vector<Metric> metrics;
+  std::unordered_set<std::string> seen;
+  for (const auto& block : model) {
+    for (const Metric& metric : block->metrics()) {
+      if (seen.insert(metric.name).second) metrics.push_back(metric);
+    }
+  }
+  return metrics;
+}
+
 }  // namespace fullbore::nn
