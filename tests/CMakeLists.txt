@@ -26,3 +26,7 @@ endfunction()
 foreach(layer base schedule kernels io memory comm optim nn pipeline engine)
   fullbore_test(${layer})
 endforeach()
+
+if(NOT FULLBORE_SANITIZE)  # A user's program would lack the sanitizers' libraries.
+  add_subdirectory(package)
+endif()

@@ -8,6 +8,9 @@
 #include "fullbore/engine/trainer.h"
 
 namespace fullbore::bindings {
+
+void bind_optimizer(pybind11::module_& module);
+
 namespace {
 
 namespace py = pybind11;
@@ -84,5 +87,6 @@ PYBIND11_MODULE(_native, module) {
   fullbore::bindings::translate_errors();
   pybind11::register_local_exception_translator(fullbore::bindings::explain_lack_of_memory);
   fullbore::bindings::bind_group(module);
+  fullbore::bindings::bind_optimizer(module);
   fullbore::bindings::bind_trainer(module);
 }

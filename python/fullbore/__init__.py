@@ -3,10 +3,26 @@
 The `fullbore` command and the names in `__all__` are public. The other modules may change in any release.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from fullbore.compatibility import require_matching_torch
 from fullbore.errors import RunError, UserError
 
-__all__ = ["RunError", "UserError", "__version__"]
+__all__ = ["AdamW", "RunError", "UserError", "__version__"]
 __version__ = "0.1.0"
+
+# These import torch, which takes seconds, so each waits for its first use.
+_MODULE_OF = {"AdamW": "optimizer"}
+
+if TYPE_CHECKING:
+    from fullbore.optimizer import AdamW
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'fullbore' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"fullbore.{_MODULE_OF[name]}"), name)
+
 
 require_matching_torch()

@@ -22,6 +22,23 @@ class Group:
     ) -> Group:
         """Connect ranks of one host. With `strict`, a send blocks until its receive is posted."""
 
+TILE: int
+
+def step_adamw(
+    weights: torch.Tensor,
+    gradient: torch.Tensor,
+    planes: dict[str, torch.Tensor],
+    *,
+    number: int,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    reference_kernels: bool = False,
+) -> None:
+    """Updates the weights and the tensors of their state, which optimizer.py lays out."""
+
 def check_config(path: str) -> None:
     """Refuse a config.json that describes a model which Fullbore does not implement."""
 

@@ -6,11 +6,18 @@ add_library(fullbore_pch OBJECT ${CMAKE_CURRENT_BINARY_DIR}/pch.cpp)
 target_link_libraries(fullbore_pch PRIVATE fullbore_options torch::torch)
 target_precompile_headers(fullbore_pch PRIVATE <ATen/core/Tensor.h> <ATen/TensorOperators.h> <filesystem> <map>)
 
+# All the folders in one archive, which cmake/Package.cmake installs.
+add_library(fullbore STATIC)
+set_target_properties(fullbore PROPERTIES LINKER_LANGUAGE CXX)
+target_link_options(fullbore INTERFACE ${OpenMP_CXX_FLAGS})
+
 # One static library a folder. A folder includes only those that come before it.
 function(fullbore_layer name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
   add_library(fullbore_${name} STATIC ${sources})
   target_link_libraries(fullbore_${name} PUBLIC fullbore_options ${ARGN})
+  target_sources(fullbore PRIVATE $<TARGET_OBJECTS:fullbore_${name}>)
+  add_dependencies(fullbore fullbore_${name})
 endfunction()
 
 function(fullbore_torch_layer name)
