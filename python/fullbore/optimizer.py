@@ -181,7 +181,9 @@ def _check_state(name: str, state: _State, parameter: Tensor, group: _Group) -> 
     if not state:
         return
     if tuple(state["shape"]) != parameter.shape:
-        raise UserError(f"{name} has the shape {list(parameter.shape)}, and its state {list(state['shape'])}.")
+        raise UserError(
+            f"{name} has the shape {list(parameter.shape)}, and its state {list(state['shape'])}."
+        )
     planes = {key: (value.shape, value.dtype) for key, value in state.items() if isinstance(value, Tensor)}
     if planes != _planes(parameter, group):
         raise UserError(
