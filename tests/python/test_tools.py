@@ -30,6 +30,8 @@ def write(root, files):
         ("nn/a.cpp", "<torch/csrc/distributed/c10d/Work.hpp>", "only comm/"),
         ("nn/a.cpp", '"fullbore/comm/backend.h"', "only comm/"),
         ("engine/a.cpp", "<pybind11/stl.h>", "does not use Python"),
+        ("fullbore.h", '"fullbore/comm/group.h"', None),
+        ("fullbore.h", '"fullbore/comm/backend.h"', "only comm/"),
         ("extras/a.cpp", "<vector>", "not in the list"),
     ],
 )
