@@ -3,7 +3,9 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <iomanip>
 
+#include "fullbore/base/arithmetic.h"
 #include "fullbore/base/error.h"
 #include "fullbore/io/permutation.h"
 
@@ -40,6 +42,24 @@ at::Tensor Samples::read(int64_t first, int64_t count) const {
     read_stream(sample_at(first + row) * options_.seq_len, ids.subspan(row * length, length));
   }
   return batch;
+}
+
+std::string Samples::fingerprint() const {
+  constexpr int64_t kMaxTokensTakenWhole = int64_t{1} << 24;
+  constexpr int64_t kPartTokens = 1 << 14;
+  constexpr int64_t kParts = 256;
+  const bool whole = tokens() <= kMaxTokensTakenWhole;
+  const int64_t parts = whole ? ceil_div(tokens(), kPartTokens) : kParts;
+  const int64_t stride = whole ? kPartTokens : (tokens() - kPartTokens) / (kParts - 1);
+
+  RandomKey digest(tokens());
+  std::vector<int64_t> ids;
+  for (int64_t part = 0; part < parts; ++part) {
+    ids.resize(std::min(kPartTokens, tokens() - part * stride));
+    read_stream(part * stride, ids);
+    for (const int64_t id : ids) digest = digest.with(id);
+  }
+  return cat(std::hex, std::setfill('0'), std::setw(16), digest.bits());
 }
 
 int64_t Samples::sample_at(int64_t position) const {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "fullbore/io/token_file.h"
@@ -34,6 +35,11 @@ class Samples {
 
   // The samples at `count` positions from `first` on: int64 [count, seq_len + 1] on the CPU.
   at::Tensor read(int64_t first, int64_t count) const;
+
+  // 16 hex digits by which a resumed run recognises its data, whatever the files' names and formats. They
+  // cover the stream's length and its tokens: all of up to 2^24, and else evenly spread parts.
+  // Checkpoints store them, so they must never change for the same data.
+  std::string fingerprint() const;
 
  private:
   int64_t sample_at(int64_t position) const;
