@@ -1,14 +1,13 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "fullbore/base/error.h"
 #include "fullbore/io/permutation.h"
 #include "fullbore/io/samples.h"
 #include "fullbore/io/token_file.h"
+#include "io/token_folder.h"
 #include "support/errors.h"
-#include "support/files.h"
 #include "support/process.h"
 
 namespace fullbore {
@@ -16,40 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using ::testing::ElementsAre;
-using Ids = std::vector<int64_t>;
-
-Ids range(int64_t first, int64_t end) {
-  Ids ids(end - first);
-  std::iota(ids.begin(), ids.end(), first);
-  return ids;
-}
-
-std::string encode(const Ids& ids, int width, bool big_endian = false) {
-  std::string bytes;
-  for (const int64_t id : ids) {
-    for (int i = 0; i < width; ++i) bytes += static_cast<char>(id >> 8 * (big_endian ? width - 1 - i : i));
-  }
-  return bytes;
-}
-
-std::string npy(const std::string& type, const std::string& shape, const std::string& data, int version = 1,
-                const std::string& fortran = "False") {
-  const std::string header =
-      cat("{'descr': '", type, "', 'fortran_order': ", fortran, ", 'shape': (", shape, "), } \n");
-  return "\x93NUMPY" + encode({version}, 2) + encode({std::ssize(header)}, version == 1 ? 2 : 4) + header +
-         data;
-}
-
-Ids ids_of(const TokenFile& file) {
-  Ids ids(file.size());
-  file.read(0, ids);
-  return ids;
-}
-
-Ids ids_of(const at::Tensor& tensor) {
-  const at::Tensor dense = tensor.contiguous();
-  return {dense.data_ptr<int64_t>(), dense.data_ptr<int64_t>() + dense.numel()};
-}
+using testing::encode, testing::Ids, testing::ids_of, testing::npy, testing::range;
 
 class Tokens : public ::testing::Test {
  protected:
@@ -128,11 +94,7 @@ TEST_F(Tokens, ABareFileHasTheWidthGivenOrThatOfTheVocabulary) {
 }
 
 TEST_F(Tokens, OtherFormatsAreRefusedByName) {
-  EXPECT_ERROR(UserError, read("a.bin", encode({20240520, 1, 0}, 4)), "llm.c");
-  EXPECT_ERROR(UserError, read("a.bin", encode({20240801, 7, 0}, 4)), "llm.c");
   EXPECT_ERROR(UserError, read("a.parquet", "PAR1"), "a.parquet is not a token file");
-  folder.put("a.idx", "MMIDIDX");
-  EXPECT_ERROR(UserError, read("a.bin", encode({1, 2}, 2)), "Megatron");
 }
 
 TEST_F(Tokens, AnIdOutsideTheVocabularyIsNamedBeforeTraining) {
@@ -149,14 +111,15 @@ TEST_F(Tokens, AFilePast4GiBIsReadAndCheckedToItsEnd) {
   const Samples samples({sparse_file(4 * kZeros, encode({70'000, 8, 9, 10, 100'000}, 4))},
                         {.seq_len = 2, .vocabulary = 100'000, .shuffle = false});
   EXPECT_EQ(samples.tokens(), kZeros + 5);
-  EXPECT_THAT(ids_of(samples.read(kZeros / 2, 1)), ElementsAre(70'000, 8, 9));
-  EXPECT_ERROR(UserError, samples.read(kZeros / 2 + 1, 1), cat("the id 100000 at position ", kZeros + 4));
+  EXPECT_THAT(ids_of(samples.sequences(kZeros / 2, 1).inputs), ElementsAre(70'000, 8));
+  EXPECT_ERROR(UserError, samples.sequences(kZeros / 2 + 1, 1),
+               cat("the id 100000 at position ", kZeros + 4));
 }
 
 TEST_F(Tokens, CheckingLeavesTheFileOutOfTheResidentSet) {
   const TokenFile file(sparse_file(64 << 20, ""), 1000, 8);
   const int64_t before = testing::status_bytes("VmRSS");
-  file.check_ids();
+  file.check();
   EXPECT_LT(testing::status_bytes("VmRSS") - before, 16 << 20);
 }
 
@@ -167,7 +130,12 @@ TEST_F(Tokens, SamplesOverlapByOneAndRunAcrossFilesAndEpochs) {
                         {.seq_len = 3, .vocabulary = 12, .shuffle = false});
   EXPECT_EQ(samples.tokens(), 12);
   EXPECT_EQ(samples.size(), 3);
-  EXPECT_THAT(samples.read(1, 3).sizes(), ElementsAre(3, 4));
+  const Sequences batch = samples.sequences(1, 3);
+  EXPECT_THAT(batch.inputs.sizes(), ElementsAre(3, 3));
+  EXPECT_THAT(ids_of(batch.inputs), ElementsAre(3, 4, 5, 6, 7, 8, 0, 1, 2));
+  EXPECT_THAT(ids_of(batch.targets), ElementsAre(4, 5, 6, 7, 8, 9, 1, 2, 3));
+  EXPECT_FALSE(batch.positions.defined());
+  EXPECT_EQ(samples.count_targets(1, 3), 9);
   EXPECT_THAT(ids_of(samples.read(1, 3)), ElementsAre(3, 4, 5, 6, 6, 7, 8, 9, 0, 1, 2, 3));
 }
 
@@ -178,18 +146,18 @@ TEST_F(Tokens, ASampleTakesOneTokenMoreThanItsLength) {
 
 TEST_F(Tokens, EachEpochAndSeedHasItsOwnOrderOfAllSamples) {
   const Samples samples = counting_to(101, {.seq_len = 1, .vocabulary = 101, .seed = 5});
-  const at::Tensor run = samples.read(0, 200);
-  const Ids first = ids_of(run.select(1, 0).slice(0, 0, 100));
-  const Ids second = ids_of(run.select(1, 0).slice(0, 100));
+  const auto [run, targets, positions] = samples.sequences(0, 200);
+  const Ids first = ids_of(run.slice(0, 0, 100));
+  const Ids second = ids_of(run.slice(0, 100));
   EXPECT_TRUE(std::ranges::is_permutation(first, range(0, 100)));
   EXPECT_TRUE(std::ranges::is_permutation(second, range(0, 100)));
   EXPECT_NE(first, range(0, 100));
   EXPECT_NE(first, second);
-  EXPECT_TRUE(run.select(1, 1).equal(run.select(1, 0) + 1));
-  EXPECT_TRUE(counting_to(101, {.seq_len = 1, .vocabulary = 101, .seed = 5})
-                  .read(95, 10)
-                  .equal(run.slice(0, 95, 105)));
-  EXPECT_FALSE(counting_to(101, {.seq_len = 1, .vocabulary = 101, .seed = 6}).read(0, 200).equal(run));
+  EXPECT_TRUE(targets.equal(run + 1));
+  // A run that an earlier release began goes on in the same order.
+  EXPECT_THAT(ids_of(samples.sequences(97, 6).inputs), ElementsAre(35, 7, 6, 92, 89, 2));
+  EXPECT_FALSE(
+      counting_to(101, {.seq_len = 1, .vocabulary = 101, .seed = 6}).sequences(0, 200).inputs.equal(run));
 }
 
 TEST_F(Tokens, TheFingerprintDependsOnTheTokensAloneAndNeverChanges) {

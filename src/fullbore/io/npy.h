@@ -1,19 +1,11 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 
-namespace fullbore {
+#include "fullbore/io/integers.h"
 
-// Where a run of integers lies in a file, and how each is stored.
-struct IntegerArray {
-  int64_t offset = 0;
-  int64_t count = 0;
-  int width = 0;
-  bool is_signed = false;
-  bool big_endian = false;
-};
+namespace fullbore {
 
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 

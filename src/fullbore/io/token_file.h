@@ -3,27 +3,36 @@
 #include <cstdint>
 #include <filesystem>
 #include <span>
+#include <vector>
 
 #include "fullbore/base/files.h"
-#include "fullbore/io/npy.h"
+#include "fullbore/io/token_layout.h"
 
 namespace fullbore {
 
-// A mapped file of token ids: a NumPy array (.npy) or bare little-endian integers (.bin). What has been read
-// does not stay in the resident set. An id outside the vocabulary is a UserError that names file, position
-// and id.
+// A mapped file of token ids: NumPy's (.npy), datatrove's (.ds), or Megatron's, llm.c's or bare ones (.bin).
+// Any thread may read it, and what has been read does not stay in the resident set. An id outside the
+// vocabulary is a UserError that names file, position and id.
 class TokenFile {
  public:
-  // `token_bytes` is the width of an id in a .bin file. Zero means 2 if the vocabulary fits, and else 4.
+  // `token_bytes` is the width of an id where the format does not give it. Zero means 2 if the vocabulary
+  // fits, and else 4.
   TokenFile(const std::filesystem::path& path, int64_t vocabulary, int token_bytes = 0);
 
-  int64_t size() const { return array_.count; }
+  const std::filesystem::path& path() const { return path_; }
+  int64_t size() const { return layout_.ids.count; }
+  bool has_documents() const { return layout_.documents != nullptr; }
+  bool has_instructions() const { return layout_.instructions; }
 
-  // Fills `ids` from position `first` on. Any thread may call it.
+  // Fills `ids` from position `first` on.
   void read(int64_t first, std::span<int64_t> ids) const;
+  // Those of `count` tokens that are not to be learnt, as offsets from `first`.
+  std::vector<int64_t> masked(int64_t first, int64_t count) const;
+  // The start of each document that holds one of `count` tokens, and then the end of the last.
+  std::vector<int64_t> borders(int64_t first, int64_t count) const;
 
-  // Reads the whole file, only to find a wrong id.
-  void check_ids() const;
+  // Reads the whole file and its index, only to find a mistake.
+  void check() const;
 
  private:
   template <class Id>
@@ -33,7 +42,7 @@ class TokenFile {
   std::filesystem::path path_;
   int64_t vocabulary_;
   MappedFile file_;
-  IntegerArray array_;
+  TokenLayout layout_;
 };
 
 }  // namespace fullbore
