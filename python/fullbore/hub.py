@@ -48,7 +48,7 @@ def find_tokenizer(name: str) -> Path:
     if _is_folder("--tokenizer", name):
         return Path(name)
     _download_first("--tokenizer", name, "tokenizer.json")
-    return _download_all(name, TOKENIZER_FILES)
+    return _download_all(name, ["config.json", *TOKENIZER_FILES])  # The config may be all that names the EOS.
 
 
 def read_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:

@@ -1,20 +1,21 @@
 """From text files to cached tokens."""
 
+import gzip
 import random
 from pathlib import Path
 
-import numpy as np
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from fullbore import UserError, data, encoding, text_files, tokenizer
+from fullbore import UserError, data, text_files, tokenizer
+from fullbore.data import cuts
+from prepared import BYTES, prepared, read_ds
 
-BYTES = tokenizer.named("bytes")
 TEXT = "Grüße, 世界 🙂\n\n  second line\n"
 
 
 def tokens(path, files=BYTES, announce=lambda _: None):
-    return np.load(data.token_file(str(path), files, announce)).tolist()
+    return prepared(path, files, announce=announce).ids
 
 
 def files_of(made):
@@ -28,6 +29,12 @@ def test_marks_and_line_endings_do_not_change_the_tokens(tmp_path, codec, newlin
     assert tokens(tmp_path / "a.txt") == list(TEXT.encode())
 
 
+@pytest.mark.parametrize("name", ["a.txt.gz", "a.txt"])
+def test_gzip_is_known_by_its_contents(tmp_path, name):
+    (tmp_path / name).write_bytes(gzip.compress(TEXT.encode("utf-8-sig")) + gzip.compress(b"more\r\n"))
+    assert tokens(tmp_path / name) == list(TEXT.encode() + b"more\n")
+
+
 def test_a_line_ending_may_straddle_blocks(tmp_path):
     (tmp_path / "a.txt").write_bytes("é\r\n".encode() * 20000 + b"x" + "é\r\n".encode() * 20000)
     assert "".join(text_files.read_blocks(tmp_path / "a.txt", 7)) == "é\n" * 20000 + "x" + "é\n" * 20000
@@ -39,17 +46,20 @@ def test_a_line_ending_may_straddle_blocks(tmp_path):
         pytest.param(b"line\r\n" * 50000 + b"caf\xe9\n", "line 50001: this is not valid UTF-8", id="latin-1"),
         (b"one\n\xe4\xb8", "line 2: this is not valid UTF-8"),
         ("text".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
-        (b"\x1f\x8b\x08\x00", "binary data"),
+        (b"PK\x03\x04\x00", "binary data"),
+        pytest.param(gzip.compress(b"text")[:-9], "gzip, but is cut short", id="short gzip"),
+        pytest.param(gzip.compress(b"\n" * 5_000_000), "more than 250 times its size", id="gzip bomb"),
+        pytest.param(b"a" * 9_000_000, "more than 8,388,608 characters with no end of a word", id="one word"),
         ("text".encode("utf-16")[:-1], "cut short"),
         (b"\xef\xbb\xbf", "holds no text"),
     ],
 )
 def test_what_is_not_text_is_refused_and_not_cached(tmp_path, private_cache, contents, message):
     (tmp_path / "a.txt").write_bytes(contents)
-    before = set(private_cache.rglob("*.npy"))
+    before = set(private_cache.rglob("*.ds"))
     with pytest.raises(UserError, match=f"a.txt.*{message}"):
         tokens(tmp_path / "a.txt")
-    assert {*private_cache.rglob("*.npy"), *private_cache.rglob("*.partial")} == before
+    assert {*private_cache.rglob("*.ds"), *private_cache.rglob("*.partial")} == before
 
 
 def awkward_text():
@@ -93,9 +103,16 @@ def trained(style, text):
 def test_pieces_give_the_tokens_of_the_whole(style):
     text = awkward_text()
     made = trained(style, text)
-    pieces = list(encoding.encode(made, (text[start : start + 700] for start in range(0, len(text), 700))))
+    blocks = (text[start : start + 700] for start in range(0, len(text), 700))
+    pieces = [made.encode(piece).ids[context:] for piece, context in cuts.split(made, blocks, "a.txt")]
     assert len(pieces) > 50
     assert [token for piece in pieces for token in piece] == made.encode(text).ids
+
+
+def test_a_long_text_is_one_document_in_order(tmp_path):
+    text = awkward_text() * 8
+    (tmp_path / "a.txt").write_text(text, "utf-8")
+    assert prepared(tmp_path / "a.txt").documents == [list(text.encode())]
 
 
 def test_stored_truncation_padding_and_special_tokens_are_ignored(tmp_path):
@@ -124,8 +141,11 @@ def test_the_cache_follows_content_and_tokenizer_and_mends_itself(tmp_path):
     assert len(said) == 1
 
     cached = Path(data.token_file(str(path), BYTES, said.append))
-    cached.write_bytes(cached.read_bytes()[:-2])
-    assert tokens(path) == list(b"CACHED")
+    for victim in (cached, Path(f"{cached}.index")):
+        victim.write_bytes(victim.read_bytes()[:-2])
+        assert tokens(path) == list(b"CACHED")
+    Path(f"{cached}.metadata").unlink()
+    assert read_ds(data.token_file(str(path), BYTES, said.append)).ids == list(b"CACHED")
 
     lowering = BYTES.load()
     lowering.normalizer = normalizers.Lowercase()

@@ -1,4 +1,4 @@
-"""Tokenizes text of any length in bounded memory, to the tokens that one call on all of it would give.
+"""Splits text of any length into pieces that give the tokens which one call on all of it would give.
 
 The text is taken apart at *cuts*: ends of words where what follows does not change the earlier tokens.
 Some tokenizers treat the start of their input specially, so a piece is encoded behind its *context*, the text
@@ -11,31 +11,31 @@ from collections.abc import Iterable, Iterator
 
 from tokenizers import Tokenizer
 
+from fullbore.errors import UserError
+
 _CONTEXT = 256  # Characters; far more than a token spans.
 _WORD_END = re.compile(r"(?<=\w)\W")
 _TRIES_A_BLOCK = 64
-_PIECES_AT_ONCE = 32  # The tokenizer spreads them over its threads.
+MAX_UNCUT = 1 << 23  # Characters. A tokenizer takes about a hundred bytes for each.
 
 
-def encode(tokenizer: Tokenizer, blocks: Iterable[str]) -> Iterator[list[int]]:
-    pieces = _split(tokenizer, blocks)
-    while batch := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
-        encodings = tokenizer.encode_batch_fast([text for text, _ in batch], add_special_tokens=False)
-        for encoding, (_, context_tokens) in zip(encodings, batch, strict=True):
-            yield encoding.ids[context_tokens:]
-
-
-def _split(tokenizer: Tokenizer, blocks: Iterable[str]) -> Iterator[tuple[str, int]]:
+def split(tokenizer: Tokenizer, blocks: Iterable[str], place: str) -> Iterator[tuple[str, int]]:
     """Each piece behind its context, and the number of tokens in that context."""
     pending: list[str] = []
-    context_tokens = 0
+    context_tokens = uncut = 0
     for block in blocks:
         cut = _find_cut(tokenizer, block)
         if cut is None:
             pending.append(block)
+            uncut += len(block)
+            if uncut > MAX_UNCUT:
+                raise UserError(
+                    f"{place} runs on for more than {MAX_UNCUT:,} characters with no end of a word. "
+                    "Break it into lines."
+                )
             continue
         yield "".join([*pending, block[:cut]]), context_tokens
-        pending = [block[cut - _CONTEXT :]]
+        pending, uncut = [block[cut - _CONTEXT :]], 0
         context_tokens = len(_ids(tokenizer, block[cut - _CONTEXT : cut]))
     yield "".join(pending), context_tokens
 
