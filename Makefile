@@ -9,7 +9,7 @@ INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings whe
 	--config-settings editable.mode=inplace --editable
 CPP_FILES = $(shell find src tests benchmarks examples python/bindings -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-slow lint format sanitize check-install gpu-deps gpu-check clean
+.PHONY: build demo test test-slow lint format sanitize fuzz check-install gpu-deps gpu-check clean
 .PHONY: bench bench-zero bench-tensor bench-offload bench-optimizer bench-schedules
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
@@ -68,6 +68,17 @@ SANITIZERS ?= asan tsan
 sanitize: build/dev/build.ninja
 	export $(WITH_TOOLS); for preset in $(SANITIZERS); do \
 		cmake --preset $$preset && cmake --build --preset $$preset && ctest --preset $$preset || exit; done
+
+CLANG ?= clang-19
+FUZZ ?= npy llmc megatron datatrove safetensors weight-index json schedule config
+FUZZ_SECONDS ?= 30
+fuzz: build/dev/build.ninja
+	@tools/system_packages.sh $(CLANG) libclang-rt-$(CLANG:clang-%=%)-dev || true
+	$(WITH_TOOLS) cmake -S tests/fuzz -B build/fuzz -G Ninja -DCMAKE_CXX_COMPILER=$(CLANG:clang%=clang++%) \
+		-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	$(WITH_TOOLS) cmake --build build/fuzz
+	cd build/fuzz; for parser in $(FUZZ); do \
+		./fuzz corpus/$$parser -max_total_time=$(FUZZ_SECONDS) -timeout=5 -verbosity=0 -print_funcs=0 -print_final_stats=1 || exit; done
 
 check-install: build/dev/build.ninja
 	$(WITH_TOOLS) python tools/check_install.py
