@@ -36,6 +36,8 @@ def test_a_folder_gives_its_data_files_in_order_and_says_what_it_leaves_out(file
 def test_patterns(files):
     files("d/b.md", "d/a.md", "d/e/c.txt", "d/[a].md")
     assert data.find(["d/?.md", "d/e"]) == [Source(["d/a.md", "d/b.md", "d/e/c.txt"])]
+    files("f/train/a.txt", "f/train/train/b.txt", "f/g/train/c.txt")
+    assert data.find(["f/**/train"]) == [Source(["f/g/train/c.txt", "f/train/a.txt", "f/train/train/b.txt"])]
     assert data.find(["d/[a].md"]) == [Source(["d/[a].md"])]
     assert (
         data.find(["d/**"]) == data.find(["d/*"]) == [Source(["d/[a].md", "d/a.md", "d/b.md", "d/e/c.txt"])]

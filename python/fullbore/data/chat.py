@@ -17,6 +17,8 @@ from fullbore.data.documents import MAX_EXAMPLE, Message
 
 Span = tuple[int, int]  # Of characters.
 
+_OWN_TEXT = 1 << 16  # Characters that a template may add to any conversation, as for a system prompt.
+_MOST_GROWTH = 8
 _STAND_IN = "FullboreStandInForAnAnswer"
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -29,11 +31,12 @@ class ChatTemplate:
         self._template = environment.from_string(tree, special_tokens)
         closers = sorted((token for token in added_tokens if token.strip()), key=len, reverse=True)
         self._closer = re.compile(rf"\s*(?:{'|'.join(map(re.escape, closers))})")
-        self._written = 0
+        self._written = self._most = 0  # Characters.
         self._generations: list[tuple[int, str]] = []
 
     def apply(self, messages: list[Message], tools: Any, prompt_messages: int) -> tuple[str, list[Span]]:
         """The text, and where in it the assistant's messages after the first `prompt_messages` lie."""
+        self._most = min(_OWN_TEXT + _MOST_GROWTH * len(_to_json([messages, tools])), 2 * MAX_EXAMPLE)
         messages = [_with_reasoning_aliases(message) for message in messages]
         text = self._render(messages, tools)
         answers = [i for i in range(prompt_messages, len(messages)) if messages[i]["role"] == "assistant"]
@@ -51,8 +54,8 @@ class ChatTemplate:
         ):
             parts.append(part)
             self._written += len(part)
-            if self._written > 2 * MAX_EXAMPLE:
-                _raise(f"it writes more than {2 * MAX_EXAMPLE:,} characters")
+            if self._written > self._most:
+                _raise(f"it writes more than {self._most:,} characters for this conversation")
         return "".join(parts)
 
     def _note_generation(self, caller: Callable[[], str]) -> str:

@@ -20,7 +20,7 @@ from fullbore.errors import UserError
 from fullbore.tokenizer import TokenizerFiles
 
 _BATCH_CHARACTERS = 1 << 18
-_BATCH_PIECES = 1024
+_BATCH_PIECES = 256
 _MOST_THREADS = 32  # Each hands a batch to the tokenizer's own threads.
 _NO_ID = 2**32 - 1
 

@@ -83,10 +83,9 @@ def _expand(name: str, announce: Callable[[str], None]) -> list[str]:
     matches = sorted(glob.glob(name, recursive=True))
     if not matches:
         raise UserError(f"nothing matches {name}.")
-    # A folder stands for its files, as it would if the shell had matched it. ** matches those files anyway.
-    if "**" in name:
-        matches = [match for match in matches if not os.path.isdir(match)] or matches[:1]
-    return [file for match in matches for file in _expand(match, announce)]
+    if name.endswith(("**", "**/*")):  # The files in its folders match too.
+        matches = [match for match in matches if not os.path.isdir(match)] or matches
+    return list(dict.fromkeys(file for match in matches for file in _expand(match, announce)))
 
 
 def _in_folder(folder: str, announce: Callable[[str], None]) -> list[str]:
