@@ -86,6 +86,7 @@ def test_a_document_ends_with_one_eos_of_the_tokenizer_or_else_of_the_model(tmp_
         (b'{"text": "a', "unterminated string"),
         (b"just text", "must be an object.* but here is 'just text'"),
         (b'[{"text": "a"} {"text": "b"}]', "a comma or ] must follow"),
+        (b'[{"text": "a"},]', "a record must follow a comma"),
         (b'[{"text": "a"},', "the file ends"),
         (b'{"text": null}', '"text" must be a string, not null'),
         (b'{"text": 1.5}', "not a number"),

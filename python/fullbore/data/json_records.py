@@ -37,6 +37,8 @@ def _elements(cursor: "_Cursor") -> Iterator[Record]:
     while not cursor.take("]"):
         if not cursor.take(","):
             cursor.refuse("a comma or ] must follow each record of an array")
+        if cursor.peek() == "]":
+            cursor.refuse("a record must follow a comma")
         yield cursor.record()
 
 
