@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fullbore import __version__, options, schedule_command, torchrun
+from fullbore import __version__, options, prepare_command, schedule_command, torchrun
 from fullbore.errors import RunError, UserError
 from fullbore.spelling import did_you_mean
 
@@ -47,6 +47,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     options.add_arguments(train)
     train.set_defaults(run=_train)
+
+    prepare = commands.add_parser("prepare", help="tokenize data ahead of training")
+    prepare_command.add_arguments(prepare)
+    prepare.set_defaults(run=prepare_command.run)
 
     schedule = commands.add_parser("schedule", help="show a pipeline schedule and what it costs")
     schedule_command.add_arguments(schedule)

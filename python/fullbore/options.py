@@ -32,7 +32,13 @@ class Option(NamedTuple):
 GROUPS = {
     "input and output": [
         Option("model", Name("NAME|FOLDER"), "a hub name, or a folder; config.json alone is untrained"),
-        Option("data", Files(), "text files, or .npy and headerless .bin files of tokens"),
+        Option("data", Files(), "files, folders or patterns of text or tokens; NAME@WEIGHT mixes them"),
+        Option(
+            "field",
+            Name("NAME"),
+            "the field of a record to learn",
+            "messages, prompt and completion, or text",
+        ),
         Option("out", Name("FOLDER"), "where metrics.jsonl and model/ go"),
         Option("overwrite", Switch(), "replace the run that the output folder holds"),
         Option("tokenizer", Name("NAME|FOLDER|bytes"), "for text and for the export", "the model's"),
@@ -44,6 +50,12 @@ GROUPS = {
         Option("batch_size", Integer(), "sequences a step, over all ranks", "8, rounded up to suit --dp"),
         Option("micro_batch_size", Integer(), "sequences a microbatch", "to suit the batch"),
         Option("seed", Integer(least=0), "seed of data order, dropout and random weights", "0"),
+        Option(
+            "pack",
+            Choice("auto", "stream", "documents", "whole"),
+            "how documents fill a sequence",
+            "auto: whole for instruction data, else stream",
+        ),
         Option("no_shuffle", Switch(), "take samples in the order of the files"),
         Option(
             "balance_loss",
@@ -137,6 +149,7 @@ GROUPS = {
     ],
 }
 OPTIONS = {option.key: option for group in GROUPS.values() for option in group}
+_MOST_TOML_CHARACTERS = 1 << 20
 _REQUIRED = ("model", "data", "out")
 
 
@@ -194,6 +207,6 @@ def read_toml(path: str) -> dict[str, Any]:
 
 def _parse_toml(path: str) -> dict[str, Any]:
     try:
-        return tomllib.loads("".join(text_files.read_blocks(path)))
+        return tomllib.loads(text_files.read_short(path, _MOST_TOML_CHARACTERS))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None

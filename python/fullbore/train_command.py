@@ -7,14 +7,23 @@ from typing import Any
 
 from fullbore import data, hub, launch, tokenizer, torchrun
 from fullbore.errors import UserError
-from fullbore.job import Job, Report
+from fullbore.job import Event, Job, Report
 from fullbore.output import Output
 from fullbore.place import Place, take_cores
 from fullbore.progress import Display
 
 _DEFAULT_TIMEOUT = 600.0
 _AXES = ("pp", "dp", "tp")
-_NOT_FOR_THE_ENGINE = ("tokenizer", "overwrite", "transport", "timeout", "device", "threads", "no_shuffle")
+_NOT_FOR_THE_ENGINE = (
+    "tokenizer",
+    "field",
+    "overwrite",
+    "transport",
+    "timeout",
+    "device",
+    "threads",
+    "no_shuffle",
+)
 
 
 def run(given: dict[str, Any]) -> None:
@@ -27,23 +36,27 @@ def run(given: dict[str, Any]) -> None:
         raise UserError(f"--pp x --dp x --tp is {size}, but the launcher started {joined.size} ranks.")
 
     with contextlib.closing(Display(quiet=joined is not None and joined.rank > 0)) as display:
-        job = _prepare(given, display)
+        job, tokens = _prepare(given, display)
+
+        def report(event: Event, facts: dict[str, Any]) -> None:
+            warnings = [tokens.with_users_names(warning) for warning in facts.get("warnings", [])]
+            display.report(event, facts | {"warnings": warnings})
+
         try:
             if joined is None and size > 1:
-                launch.launch(job, size, display.report)
+                launch.launch(job, size, report)
             else:
-                _train_here(job, joined or Place(), display.report)
+                _train_here(job, joined or Place(), report)
         except UserError as error:
-            raise UserError(_with_users_names(str(error), job.settings["data"], given["data"])) from None
+            raise UserError(tokens.with_users_names(str(error))) from None
         display.say(f"Saved the model in {job.output.model}")
 
 
-def _prepare(given: dict[str, Any], display: Display) -> Job:
+def _prepare(given: dict[str, Any], display: Display) -> tuple[Job, data.EngineData]:
     """The quick checks come first, then downloading and tokenizing."""
     output = Output(Path(given["out"]), given.get("overwrite", False))
-    output.check([*given["data"], given["model"]])
-    for name in given["data"]:
-        data.check(name)
+    sources = data.find(given["data"], display.say)
+    output.check([*(name for source in sources for name in source.files), given["model"]])
 
     chosen = tokenizer.named(given["tokenizer"]) if "tokenizer" in given else None
     model = hub.find_model(given["model"])
@@ -51,9 +64,10 @@ def _prepare(given: dict[str, Any], display: Display) -> Job:
 
     settings = {key: value for key, value in given.items() if key not in _NOT_FOR_THE_ENGINE}
     settings["model"] = str(model)
-    settings["data"] = [data.token_file(name, files, display.say) for name in given["data"]]
+    tokens = data.for_engine(sources, files, given.get("field"), display.say)
+    settings["data"] = tokens.setting
     settings["shuffle"] = not given.get("no_shuffle", False)
-    return Job(
+    job = Job(
         settings,
         output,
         companions=files.contents | hub.read_files(model, [hub.GENERATION_CONFIG]),
@@ -62,6 +76,7 @@ def _prepare(given: dict[str, Any], display: Display) -> Job:
         transport=given.get("transport", "auto"),
         timeout=given.get("timeout", _DEFAULT_TIMEOUT),
     )
+    return job, tokens
 
 
 def _train_here(job: Job, place: Place, report: Report) -> None:
@@ -69,10 +84,3 @@ def _train_here(job: Job, place: Place, report: Report) -> None:
     from fullbore import rank  # Imports torch, which takes seconds.
 
     rank.train(job, place, threads, torchrun.open_store, report)
-
-
-def _with_users_names(message: str, token_files: list[str], names: list[str]) -> str:
-    """The engine knows a text file only by its cached tokens."""
-    for token_file, name in zip(token_files, names, strict=True):
-        message = message.replace(token_file, name)
-    return message

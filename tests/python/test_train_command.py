@@ -102,9 +102,9 @@ def test_training_on_from_the_output_folder_never_loses_the_model(train):
         ({"model": "."}, "has no config.json"),
         ({"model": "tiny/config.json"}, "Give its folder, tiny"),
         ({"data": "absent.txt"}, "cannot read absent.txt"),
-        ({"data": "tiny"}, "tiny is a folder"),
-        ({"data": "chat.jsonl"}, "does not read JSON files (.jsonl)"),
-        ({"data": "text.txt.gz"}, "(.gz)"),
+        ({"data": "tiny"}, "tiny has no tokenizer.json"),
+        ({"data": "table.csv"}, "does not read tabular files (.csv)"),
+        ({"data": "text.txt.zst"}, "(.zst)"),
         ({"data": "text.txt"}, "tiny has no tokenizer.json"),
         ({"tokenizer": "tiny"}, "tiny has no tokenizer.json"),
         ({"out": "text.txt/run"}, "text.txt is not a folder"),
@@ -133,7 +133,7 @@ def test_the_engines_complaints_name_the_text_and_not_its_cache(train):
     Path("tiny/config.json").write_text(json.dumps(config | {"vocab_size": 100}))
     message = train(data="text.txt", tokenizer="bytes").mistake()
     assert "text.txt" in message
-    assert ".npy" not in message
+    assert ".ds" not in message
 
 
 def test_too_little_data(train):

@@ -59,14 +59,11 @@ std::filesystem::path Settings::out() {
   return settle<std::string>("out", given_.required("out", given_.text("out")), {});
 }
 
-std::vector<std::filesystem::path> Settings::data() {
-  std::vector<std::filesystem::path> files;
-  given_.each("data", [&](const Fields& file, const std::string& key) {
-    files.emplace_back(file.required(key, file.text(key)));
-  });
-  FULLBORE_REQUIRE(!files.empty(), "--data is missing.");
+std::vector<DataSource> Settings::data() {
+  std::vector<DataSource> sources = read_data_sources(given_, "data");
+  FULLBORE_REQUIRE(!sources.empty(), "--data is missing.");
   resolved_["data"] = given_.json()["data"];
-  return files;
+  return sources;
 }
 
 at::Device Settings::device() {
@@ -129,12 +126,17 @@ DecoderConfig Settings::decoder(DecoderConfig model) {
 }
 
 SampleOptions Settings::sampling(const DecoderConfig& model) {
+  const Choices<std::optional<Packing>> packings{{"auto", std::nullopt},
+                                                 {"stream", Packing::Stream},
+                                                 {"documents", Packing::Documents},
+                                                 {"whole", Packing::Whole}};
   const SampleOptions options{
       .seq_len = integer("seq_len", 1, std::min<int64_t>(model.context, device().is_cpu() ? 256 : 2048)),
       .vocabulary = model.vocabulary,
       .token_bytes = static_cast<int>(integer("token_bytes", 2, 0, 4)),
       .shuffle = flag("shuffle", true),
-      .seed = seed()};
+      .seed = seed(),
+      .packing = settle_choice<std::optional<Packing>>("pack", packings, std::nullopt)};
   if (options.token_bytes == 3) given_.refuse("token_bytes", "it must be 2 or 4");
   if (!model.rotary && options.seq_len > model.context) {
     given_.refuse("seq_len", cat("the model has embeddings for only ", model.context, " positions"));

@@ -23,7 +23,7 @@ class Settings {
 
   std::filesystem::path model();
   std::filesystem::path out();
-  std::vector<std::filesystem::path> data();
+  std::vector<DataSource> data();
   at::Device device();
   int threads();
   Layout layout();

@@ -53,6 +53,7 @@ std::string Trainer::describe() const {
   }
 
   std::vector<std::string> warnings = folder_.warnings();
+  std::ranges::copy(samples_.warnings(), std::back_inserter(warnings));
   if (const int64_t context = folder_.config().decoder().context; sampling_.seq_len > context) {
     warnings.push_back(
         cat("--seq-len ", sampling_.seq_len, " is past the model's context of ", context, "."));
@@ -68,15 +69,15 @@ std::string Trainer::describe() const {
 
 nn::Microbatch Trainer::microbatch(int64_t step, int64_t index) const {
   const int64_t first_sample = index * micro_batch_size_;
-  const at::Tensor tokens = samples_.read((step - 1) * batch_size_ + first_sample, micro_batch_size_);
-  return {.inputs = {tokens.narrow(1, 0, sampling_.seq_len)},
-          .targets = tokens.narrow(1, 1, sampling_.seq_len),
-          .first_sample = first_sample};
+  const Sequences rows = samples_.sequences((step - 1) * batch_size_ + first_sample, micro_batch_size_);
+  return {.inputs = {rows.inputs}, .targets = rows.targets, .first_sample = first_sample};
 }
 
 // Microbatch j of the step runs on replica j mod dp.
 Batch Trainer::batch(int64_t step) const {
-  Batch batch{.step = step, .lr = learning_rate_.at(step), .tokens = batch_size_ * sampling_.seq_len};
+  Batch batch{.step = step,
+              .lr = learning_rate_.at(step),
+              .tokens = samples_.count_targets((step - 1) * batch_size_, batch_size_)};
   for (int64_t index = engine_->mesh().replica(); index < batch_size_ / micro_batch_size_;
        index += options_.layout.dp) {
     batch.microbatches.push_back(microbatch(step, index));
