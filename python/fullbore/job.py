@@ -10,13 +10,19 @@ from fullbore.output import Output
 @dataclass(frozen=True)
 class Job:
     settings: dict[str, Any]  # The engine's, less the device and threads, which each rank works out.
-    data_names: list[str]  # As the user gave them. The engine knows a text file only by its cached tokens.
+    origins: dict[str, str]  # What each cached token file was made from.
     output: Output
     companions: dict[str, bytes]  # Files that the export holds beside config and weights.
     device: str | None
     threads: int | None
     transport: str
     timeout: float
+
+    def with_users_names(self, message: str) -> str:
+        """The engine knows text only by its cached tokens."""
+        for cached, origin in self.origins.items():
+            message = message.replace(cached, origin)
+        return message
 
 
 @dataclass

@@ -27,7 +27,7 @@ def train(job: Job, meeting: Meeting, threads: int, controls: Controls, report: 
         with contextlib.closing(Lock(job.output.folder)) as lock:
             return _Rank(job, meeting, controls, report, lock).train(threads)
     except UserError as error:
-        raise UserError(_with_users_names(str(error), job)) from None
+        raise UserError(job.with_users_names(str(error))) from None
 
 
 class _Rank:
@@ -46,6 +46,7 @@ class _Rank:
         description = json.loads(trainer.describe())
         # Defaults depend on the device, which may differ between ranks.
         agreement.require(self.meeting.gather("loaded", agreement.of_options(description["settings"])))
+        description["warnings"] = [*map(self.job.with_users_names, description["warnings"])]
         description["warnings"] += self._take_output()
 
         self.controls.request_stop = trainer.request_stop
@@ -128,9 +129,3 @@ def _take_device(job: Job, place: Place) -> str:
         os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
     torch.cuda.set_device(device)
     return device
-
-
-def _with_users_names(message: str, job: Job) -> str:
-    for token_file, name in zip(job.settings["data"], job.data_names, strict=True):
-        message = message.replace(token_file, name)
-    return message

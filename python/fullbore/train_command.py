@@ -16,7 +16,16 @@ from fullbore.progress import Display
 
 _DEFAULT_TIMEOUT = 600.0
 _AXES = ("pp", "dp", "tp")
-_NOT_FOR_THE_ENGINE = ("tokenizer", "overwrite", "transport", "timeout", "device", "threads", "no_shuffle")
+_NOT_FOR_THE_ENGINE = (
+    "tokenizer",
+    "field",
+    "overwrite",
+    "transport",
+    "timeout",
+    "device",
+    "threads",
+    "no_shuffle",
+)
 
 
 def run(given: dict[str, Any]) -> None:
@@ -45,9 +54,8 @@ def run(given: dict[str, Any]) -> None:
 
 def _prepare(given: dict[str, Any], output: Output, timeout: float, display: Display) -> Job:
     """The quick checks come first, then downloading and tokenizing."""
-    output.check([*given["data"], given["model"]])
-    for name in given["data"]:
-        data.check(name)
+    sources = data.find(given["data"], display.say)
+    output.check([*(name for source in sources for name in source.files), given["model"]])
 
     chosen = tokenizer.named(given["tokenizer"]) if "tokenizer" in given else None
     model = hub.find_model(given["model"])
@@ -55,11 +63,12 @@ def _prepare(given: dict[str, Any], output: Output, timeout: float, display: Dis
 
     settings = {key: value for key, value in given.items() if key not in _NOT_FOR_THE_ENGINE}
     settings["model"] = str(model)
-    settings["data"] = [data.token_file(name, files, display.say) for name in given["data"]]
+    tokens = data.for_engine(sources, files, given.get("field"), display.say)
+    settings["data"] = tokens.setting
     settings["shuffle"] = not given.get("no_shuffle", False)
     return Job(
         settings,
-        given["data"],
+        tokens.origins,
         output,
         companions=files.contents | hub.read_files(model, [hub.GENERATION_CONFIG]),
         device=given.get("device"),
