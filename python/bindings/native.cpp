@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "blocks.h"
 #include "errors.h"
 #include "fullbore/checkpoint/export.h"
 #include "fullbore/checkpoint/folders.h"
@@ -107,4 +108,5 @@ PYBIND11_MODULE(_native, module) {
   fullbore::bindings::bind_group(module);
   fullbore::bindings::bind_optimizer(module);
   fullbore::bindings::bind_trainer(module);
+  fullbore::bindings::bind_blocks(module);
 }

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 from fullbore.compatibility import require_matching_torch
 from fullbore.errors import RunError, UserError
 
-__all__ = ["AdamW", "RunError", "UserError", "__version__"]
+__all__ = ["AdamW", "Engine", "RunError", "StepResult", "UserError", "__version__", "placed"]
 __version__ = "0.1.0"
 
 # These import torch, which takes seconds, so each waits for its first use.
-_MODULE_OF = {"AdamW": "optimizer"}
+_MODULE_OF = {"AdamW": "optimizer", "Engine": "modules.engine", "StepResult": "modules.engine", "placed": "modules.blocks"}
 
 if TYPE_CHECKING:
+    from fullbore.modules.blocks import placed
+    from fullbore.modules.engine import Engine, StepResult
     from fullbore.optimizer import AdamW
 else:
 

@@ -22,6 +22,11 @@ class Group:
     ) -> Group:
         """Connect ranks of one host. With `strict`, a send blocks until its receive is posted."""
 
+    def all_gather(self, own: torch.Tensor, /) -> torch.Tensor: ...
+    def send(self, tensor: torch.Tensor, to: int, /) -> None: ...
+    def receive(self, tensor: torch.Tensor, source: int, /) -> None: ...
+    def abort(self) -> None: ...
+
 TILE: int
 
 def step_adamw(
@@ -57,3 +62,59 @@ class Trainer:
     def activity(self) -> str: ...
     def export(self, folder: str) -> None: ...
     def first_gradients(self) -> dict[str, torch.Tensor]: ...
+
+class Kept:
+    """What an operation keeps for its backward. See nn/foreign.h."""
+
+    def get(self) -> torch.Tensor: ...
+
+class Pass:
+    """One forward of one block, for as long as it lasts. Parameters go by their places in the block."""
+
+    block: int
+    microbatch: int
+    seed: int
+
+    def stand_in(self, parameter: int, /) -> torch.Tensor: ...
+    def keep(self, tensor: torch.Tensor, /) -> Kept: ...
+    def linear(self, x: torch.Tensor, weight: int, bias: int | None, /) -> torch.Tensor: ...
+    def transposed_linear(self, x: torch.Tensor, weight: int, bias: int | None, /) -> torch.Tensor: ...
+    def embed(self, ids: torch.Tensor, table: int, padding_row: int, /) -> torch.Tensor: ...
+    def loss_term(self, term: torch.Tensor, /) -> torch.Tensor: ...
+
+class BlockEngine:
+    """One rank of an engine whose blocks call Python. Every rank makes the same calls."""
+
+    def __init__(
+        self, settings: str, rank: int, size: int, connect: Callable[[str, list[int]], Group], /
+    ) -> None: ...
+    def rate(self, step: int, /) -> float: ...
+    def newest_files(self) -> dict[str, bytes]:
+        """Of the checkpoint that there is to resume, if any."""
+
+    def build(self, plan: str, parameters: str, placement: list[int], /) -> list[int]:
+        """Returns each block's pipeline rank. Then comes `resume`, or `write` for all that it `holds`."""
+
+    def holds(self, name: str, /) -> bool: ...
+    def write(self, name: str, values: torch.Tensor, /) -> None: ...
+    def resume(self) -> tuple[int, dict[str, bytes], list[str]]:
+        """Returns the checkpoint's step and files, and warnings."""
+
+    def step(
+        self,
+        step: int,
+        lr: float,
+        microbatches: list[int],
+        has_targets: bool,
+        forward: Callable[[Pass, list[torch.Tensor]], list[torch.Tensor]],
+        /,
+    ) -> str:
+        """Returns a line of metrics."""
+
+    def activity(self) -> str: ...
+    def gather(self, name: str, /) -> torch.Tensor:
+        """None on all ranks but 0."""
+
+    def save(self, step: int, files: dict[str, bytes], /) -> None: ...
+    def close(self) -> None:
+        """After a step that failed, this ends the other ranks' waits."""

@@ -38,7 +38,8 @@ class _Rank:
         self.report = report
         self.lock = lock
         self.leads = meeting.place.rank == 0
-        self.groups = Groups(meeting, job.transport, _take_device(job, meeting.place), job.timeout)
+        device = take_device(job.device, job.transport, meeting.place)
+        self.groups = Groups(meeting, job.transport, device, job.timeout)
         self.step = 0
 
     def train(self, threads: int) -> Ending:
@@ -118,13 +119,13 @@ class _Rank:
         )
 
 
-def _take_device(job: Job, place: Place) -> str:
-    device = choose_device(job.device, place, 0 if job.device == "cpu" else torch.cuda.device_count())
+def take_device(asked: str | None, transport: str, place: Place) -> str:
+    device = choose_device(asked, place, 0 if asked == "cpu" else torch.cuda.device_count())
     if device == "cpu":
-        if job.transport == "nccl":
+        if transport == "nccl":
             raise UserError("--transport nccl needs a GPU for each rank. Use shm or gloo.")
         return device
-    if place.size > 1 and job.transport in ("auto", "nccl"):
+    if place.size > 1 and transport in ("auto", "nccl"):
         # Loading a kernel on first use can wait for a posted receive, which in turn waits for this rank.
         os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
     torch.cuda.set_device(device)

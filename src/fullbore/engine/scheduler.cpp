@@ -1,5 +1,6 @@
 #include "fullbore/engine/scheduler.h"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "fullbore/base/error.h"
@@ -24,6 +25,23 @@ std::vector<schedule::StageCost> estimated_costs(const nn::Model& model, const n
     costs.push_back({.time = {forward, input, weight}});
   }
   return costs;
+}
+
+// Each block goes to the first stage of its rank that does not come before that of the previous block.
+std::vector<int> follow_placement(const nn::Model& model, const ScheduleOptions& options,
+                                  const std::vector<int>& rank_of_stage) {
+  std::vector<int> stage_of_block(model.size());
+  auto stage = rank_of_stage.begin();
+  for (size_t block = 0; block < model.size(); ++block) {
+    const int rank = options.rank_of_block.at(block);
+    stage = std::find(stage, rank_of_stage.end(), rank);
+    FULLBORE_REQUIRE(stage != rank_of_stage.end(), model[block]->name(), " is placed on rank ", rank,
+                     ", but the schedule ", options.kind, " does not come back there: it visits the ranks ",
+                     join(rank_of_stage),
+                     ". zb-v goes there and back, and interleaved goes round --chunks times.");
+    stage_of_block[block] = static_cast<int>(stage - rank_of_stage.begin());
+  }
+  return stage_of_block;
 }
 
 std::set<int> blocks_tied_across_ranks(const nn::Model& model, const std::vector<int>& stage_of_block,
@@ -59,11 +77,13 @@ Scheduler::Scheduler(const nn::Model& model, const nn::Microbatch& typical, Sche
       options_.program ? options_.program->rank_of_stage : place_stages(request_);
   const std::vector<schedule::StageCost> blocks = estimated_costs(model, typical);
   stages_ = static_cast<int>(rank_of_stage.size());
-  stage_of_block_ = cut_stages(blocks, rank_of_stage);
+  stage_of_block_ = options_.rank_of_block.empty() ? cut_stages(blocks, rank_of_stage)
+                                                   : follow_placement(model, options_, rank_of_stage);
   tied_blocks_ = blocks_tied_across_ranks(model, stage_of_block_, rank_of_stage);
   for (int block = 0; block < std::ssize(model); ++block) {
     if (!model[block]->can_defer(typical)) undeferring_blocks_.insert(block);
     if (model[block]->uses().dense.empty()) lookup_blocks_.insert(block);
+    for (const int source : model[block]->skips().from) skips_.push_back({source, block});
   }
   plan(blocks, /*latency=*/0);
   forwards_ = add_transfers(add_swaps(keep_forwards(waiting_), schedule::Cargo::Weights));
@@ -113,6 +133,7 @@ schedule::Phases Scheduler::compile(const Program& program) const {
   }
   Program lowered = join_backward(lower(program, stage_of_block_, tied_blocks_), undeferring_blocks_);
   lowered.lookup_stages = lookup_blocks_;
+  lowered.edges.insert(lowered.edges.end(), skips_.begin(), skips_.end());
   if (options_.recompute) lowered = add_recomputation(std::move(lowered));
   lowered = add_reductions(std::move(lowered), demands_.reduces_each_microbatch);
   for (const schedule::Cargo cargo : demands_.swapped) lowered = add_swaps(std::move(lowered), cargo);

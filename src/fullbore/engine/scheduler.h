@@ -20,6 +20,7 @@ struct ScheduleOptions {
   std::string kind = "1f1b";
   std::optional<schedule::Program> program;  // In place of a kind.
   int chunks = 0;                            // Stages a rank. 0 is the kind's default.
+  std::vector<int> rank_of_block;            // Empty, to cut the model by cost.
   std::optional<double> memory;              // A limit, as a multiple of what 1F1B saves.
   bool recompute = false;
   PostValidation post_validation = PostValidation::Auto;
@@ -66,6 +67,7 @@ class Scheduler {
   std::set<int> tied_blocks_;  // To blocks on other ranks, which then meet at the end of a step in any case.
   std::set<int> undeferring_blocks_;
   std::set<int> lookup_blocks_;
+  std::vector<schedule::Edge> skips_;  // Between blocks.
   std::vector<int> stage_of_block_;
   schedule::Costs costs_;
   schedule::Phases waiting_;

@@ -17,12 +17,25 @@ struct BlockCost {
   double weight = 0;
 };
 
+// A block's connections to blocks other than its two neighbours. Blocks are numbered in the model's order.
+struct Skips {
+  struct Outlet {
+    int block;
+    int tensors;
+  };
+
+  // Its inputs are those from the previous block, and then those from each of these.
+  std::vector<int> from;
+  // Its first outputs are dealt out to these in turn, and the rest go to the next block.
+  std::vector<Outlet> to;
+};
+
 // The unit of a model: what stages are cut between, and what has its own graph for each microbatch. A model
 // is a chain of blocks. Every rank builds all of them, which is cheap, since parameters get storage only
 // where they run.
 class Block {
  public:
-  explicit Block(std::string name) : name_(std::move(name)) {}
+  explicit Block(std::string name, Skips skips = {}) : name_(std::move(name)), skips_(std::move(skips)) {}
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
   virtual ~Block() = default;
@@ -31,6 +44,7 @@ class Block {
   const std::vector<std::shared_ptr<Parameter>>& parameters() const { return parameters_; }
   const ParameterUses& uses() const { return uses_; }
   const std::vector<Metric>& metrics() const { return metrics_; }
+  const Skips& skips() const { return skips_; }
 
   // From the previous block's outputs. The last block returns one scalar, whose backward reports the loss.
   virtual Tensors forward(const Pass& pass, const Tensors& inputs) = 0;
@@ -55,6 +69,7 @@ class Block {
 
  private:
   std::string name_;
+  Skips skips_;
   std::vector<std::shared_ptr<Parameter>> parameters_;
   ParameterUses uses_;
   std::vector<Metric> metrics_;

@@ -9,15 +9,45 @@
 
 namespace fullbore::pipeline {
 
+Stage::Stage(nn::Block& block, int index, int stages, bool can_defer, Workspace& workspace)
+    : block_(block),
+      index_(index),
+      sources_(block.skips().from),
+      is_last_(index == stages - 1),
+      can_defer_(can_defer),
+      workspace_(workspace) {
+  if (index > 0) sources_.insert(sources_.begin(), index - 1);
+}
+
+nn::Tensor Stage::run(const nn::Pass& pass, const std::vector<nn::Tensors>& by_source, int microbatch,
+                      Send* pass_on) {
+  nn::Tensors inputs = index_ == 0 ? pass.microbatch.inputs : nn::Tensors();
+  for (const nn::Tensors& tensors : by_source) inputs.insert(inputs.end(), tensors.begin(), tensors.end());
+  const nn::Tensors outputs = block_.forward(pass, inputs);
+  if (is_last_) return outputs.at(0);
+
+  nn::Tensors roots;
+  auto next = outputs.begin();
+  for (const auto& [block, tensors] : block_.skips().to) {
+    FULLBORE_ASSERT(tensors <= outputs.end() - next, block_.name(), " has too few outputs for its skips");
+    roots.push_back(pass_on(workspace_.mailboxes, {index_, block, microbatch}, {next, next + tensors}));
+    next += tensors;
+  }
+  // The backward of a sum of roots waits for the gradients of all.
+  nn::Tensor root = pass_on(workspace_.mailboxes, {index_, index_ + 1, microbatch}, {next, outputs.end()});
+  for (const nn::Tensor& other : roots) root = root + other;
+  return root;
+}
+
 void Stage::forward(int microbatch, const nn::Microbatch& data, std::optional<RandomKey> random) {
   Graph& graph = graphs_.emplace(microbatch, Graph{.pass = workspace_.pass(queue_, data)}).first->second;
   graph.pass.random = random.value_or(RandomKey()).with(index_);
   graph.pass.training = random.has_value();
   graph.pass.can_defer = can_defer_;
   graph.pass.journal = &graph.saved;
-  if (!is_first()) graph.inputs = receive(workspace_.mailboxes, inbound(microbatch));
-  const nn::Tensors outputs = block_.forward(graph.pass, is_first() ? data.inputs : graph.inputs);
-  graph.root = is_last_ ? outputs.at(0) : send(workspace_.mailboxes, outbound(microbatch), outputs);
+  for (const int source : sources_)
+    graph.inputs.push_back(receive(workspace_.mailboxes, {source, index_, microbatch}));
+  graph.root = run(graph.pass, graph.inputs, microbatch, send);
   if (!random) graphs_.erase(microbatch);
 }
 
@@ -25,24 +55,25 @@ void Stage::forget(int microbatch) {
   Graph& graph = graphs_.at(microbatch);
   graph.root.reset();
   graph.saved.clear();
-  for (const nn::Tensor& input : std::exchange(graph.inputs, {})) {
-    graph.kept_inputs.emplace_back(graph.pass.save(input.defined() ? input.contiguous() : input),
-                                   nn::needs_gradient(input));
+  for (const nn::Tensors& inputs : std::exchange(graph.inputs, {})) {
+    KeptInputs& kept = graph.kept_inputs.emplace_back();
+    for (const nn::Tensor& input : inputs)
+      kept.emplace_back(graph.pass.save(input.defined() ? input.contiguous() : input),
+                        nn::needs_gradient(input));
   }
 }
 
 void Stage::recompute(int microbatch) {
   Graph& graph = graphs_.at(microbatch);
-  nn::Tensors inputs;
-  for (const auto& [saved, needs_gradient] : graph.kept_inputs) {
-    const nn::Tensor input = saved.get();
-    inputs.push_back(needs_gradient ? input.detach().requires_grad_() : input);
+  std::vector<nn::Tensors> inputs(sources_.size());
+  for (size_t i = 0; i < sources_.size(); ++i) {
+    for (const auto& [saved, needs_gradient] : graph.kept_inputs[i]) {
+      const nn::Tensor input = saved.get();
+      inputs[i].push_back(needs_gradient ? input.detach().requires_grad_() : input);
+    }
+    inputs[i] = return_gradients(workspace_.mailboxes, {sources_[i], index_, microbatch}, inputs[i]);
   }
-  const nn::Tensors outputs = block_.forward(
-      graph.pass, is_first() ? graph.pass.microbatch.inputs
-                             : return_gradients(workspace_.mailboxes, inbound(microbatch), inputs));
-  graph.root =
-      is_last_ ? outputs.at(0) : expect_gradients(workspace_.mailboxes, outbound(microbatch), outputs);
+  graph.root = run(graph.pass, inputs, microbatch, expect_gradients);
 }
 
 void Stage::input_gradient(int microbatch, bool weights_wait) {
@@ -54,7 +85,7 @@ void Stage::input_gradient(int microbatch, bool weights_wait) {
   queue_.open_entry(weights_wait);
   nn::backward(graph.root);
   graphs_.erase(microbatch);
-  if (!is_first()) ensure_answer(workspace_.mailboxes, inbound(microbatch));
+  for (const int source : sources_) ensure_answer(workspace_.mailboxes, {source, index_, microbatch});
   queue_.close_entry();
   if (weights_wait) waiting_.push_back(microbatch);
 }

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -11,11 +12,20 @@
 
 namespace fullbore::pipeline {
 
+// A user's module may keep a piece of a graph, and so a saved tensor, for longer than the engine lives. The
+// list in which that tensor is entered must then stay too.
+struct DeleteUnlessInUse {
+  void operator()(SavedTensors* saved) const {
+    if (saved->bytes() == 0) delete saved;
+  }
+};
+
 // What the stages of a rank share.
 struct Workspace {
   const Runtime& runtime;
   nn::Peers peers;
-  SavedTensors saved;
+  std::unique_ptr<SavedTensors, DeleteUnlessInUse> owned_saved{new SavedTensors};
+  SavedTensors& saved = *owned_saved;
   nn::StepLoss loss;
   Mailboxes mailboxes;
 
@@ -28,12 +38,7 @@ struct Workspace {
 // queue of weight gradients between I and W.
 class Stage {
  public:
-  Stage(nn::Block& block, int index, int stages, bool can_defer, Workspace& workspace)
-      : block_(block),
-        index_(index),
-        is_last_(index == stages - 1),
-        can_defer_(can_defer),
-        workspace_(workspace) {}
+  Stage(nn::Block& block, int index, int stages, bool can_defer, Workspace& workspace);
 
   // `random` is the step's key. An evaluation has none, and keeps no graph.
   void forward(int microbatch, const nn::Microbatch& data, std::optional<RandomKey> random);
@@ -56,21 +61,25 @@ class Stage {
   void expect_finished() const;
 
  private:
+  using KeptInputs = std::vector<std::pair<Saved, bool>>;  // Each says if it needs a gradient.
+  using Send = nn::Tensor(Mailboxes&, const Address&, const nn::Tensors&);
+
   struct Graph {
     nn::Pass pass;
-    nn::Tensors inputs;
+    std::vector<nn::Tensors> inputs;  // By source.
     nn::Tensor root;
     std::vector<Saved> saved;
-    std::vector<std::pair<Saved, bool>> kept_inputs;  // Once forgotten. Each says if it needs a gradient.
+    std::vector<KeptInputs> kept_inputs;  // Once forgotten.
   };
 
   const nn::WeightGradientQueue::Entry& entry_of(int microbatch) const;
-  bool is_first() const { return index_ == 0; }
-  Address inbound(int microbatch) const { return {index_ - 1, index_, microbatch}; }
-  Address outbound(int microbatch) const { return {index_, index_ + 1, microbatch}; }
+  // Runs the block on the inputs from each source, and returns the root of its graph.
+  nn::Tensor run(const nn::Pass& pass, const std::vector<nn::Tensors>& by_source, int microbatch,
+                 Send* pass_on);
 
   nn::Block& block_;
   int index_;
+  std::vector<int> sources_;  // The stages that feed it, in the order of its inputs.
   bool is_last_;
   bool can_defer_;
   Workspace& workspace_;

@@ -1,0 +1,96 @@
+"""Which of a model's modules are blocks. The forward of those above them is followed, step by step."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from torch import nn
+
+from fullbore.errors import UserError
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+_RANK = "_fullbore_rank"
+_STACKS = (nn.Sequential, nn.ModuleList)
+_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_SHARE_WORTH_OPENING = 0.25  # Of the model's parameters.
+
+
+def placed(module: AnyModule, rank: int) -> AnyModule:
+    """Makes the module one block, which runs on this rank of the pipeline. Returns the module itself.
+
+    Outside an `Engine`, and in one without a pipeline, the module works as before.
+    """
+    if not isinstance(module, nn.Module) or isinstance(module, _NEVER_CALLED):
+        raise UserError(f"only a module with a forward can be placed, not a {type(module).__name__}.")
+    if type(rank) is not int or rank < 0:
+        raise UserError(f"rank must be a whole number from 0 up, not {rank!r}.")
+    setattr(module, _RANK, rank)
+    return module
+
+
+def rank_of(module: nn.Module) -> int | None:
+    return vars(module).get(_RANK)
+
+
+class Chain(nn.ModuleList):
+    def forward(self, value: Any) -> Any:
+        for module in self:
+            value = call(module, value)
+        return value
+
+
+def as_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
+    if isinstance(model, nn.Module) and type(model) is not nn.ModuleList:
+        return model
+    if isinstance(model, list | tuple | nn.ModuleList) and all(isinstance(one, nn.Module) for one in model):
+        return Chain(model)
+    raise UserError("the model must be a torch.nn.Module, or a list of them.")
+
+
+def call(module: nn.Module, value: Any) -> Any:
+    """Spreads a tuple or a dict over the arguments, unless the module takes only one."""
+    if isinstance(value, tuple | Mapping) and not _takes_one_argument(module):
+        return module(*value) if isinstance(value, tuple) else module(**value)
+    return module(value)
+
+
+def _takes_one_argument(module: nn.Module) -> bool:
+    kinds = [parameter.kind for parameter in inspect.signature(module.forward).parameters.values()]
+    return kinds in ([inspect.Parameter.POSITIONAL_OR_KEYWORD], [inspect.Parameter.POSITIONAL_ONLY])
+
+
+def find_blocks(model: nn.Module) -> dict[nn.Module, str]:
+    """With their names."""
+    if rank_of(model) is not None or next(model.children(), None) is None:
+        blocks = {model: type(model).__name__}
+    else:
+        inside = set(_blocks_under(model, _SHARE_WORTH_OPENING * _size(model)))
+        blocks = {module: name for name, module in model.named_modules() if module in inside}
+    for block, name in blocks.items():
+        if any(rank_of(inner) is not None for inner in block.modules() if inner is not block):
+            raise UserError(f"{name} is placed, and so is a module inside it. Place one or the other.")
+    return blocks
+
+
+def _blocks_under(parent: nn.Module, large: float) -> Iterator[nn.Module]:
+    for child in parent.children():
+        if rank_of(child) is None and _is_followed(child, isinstance(parent, _STACKS), large):
+            yield from _blocks_under(child, large)
+        else:
+            yield child
+
+
+def _is_followed(module: nn.Module, in_stack: bool, large: float) -> bool:
+    if isinstance(module, _NEVER_CALLED) or any(rank_of(inner) is not None for inner in module.modules()):
+        return True
+    if in_stack:
+        return False
+    # Rotary angles and their like are cheaper to work out on every rank than to send to every layer.
+    is_table = next(module.buffers(), None) is not None and not module.state_dict()
+    has_stack = any(isinstance(inner, _STACKS) for inner in module.modules())
+    return is_table or (has_stack and _size(module) >= large)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,0 +1,55 @@
+"""The little that is particular to models from transformers. It does not import them."""
+
+import contextlib
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fullbore.errors import UserError
+
+IGNORED = -100
+
+
+def models_in(model: nn.Module) -> list[Any]:
+    utilities = sys.modules.get("transformers.modeling_utils")
+    return [inner for inner in model.modules() if utilities and isinstance(inner, utilities.PreTrainedModel)]
+
+
+def check(model: nn.Module) -> None:
+    if any(inner.is_gradient_checkpointing for inner in models_in(model)):
+        raise UserError("the model has gradient checkpointing on. Turn it off, and give recompute=True.")
+
+
+def is_causal(model: nn.Module) -> bool:
+    return any(inner.can_generate() and not inner.config.is_encoder_decoder for inner in models_in(model))
+
+
+def next_token_loss(outputs: Any, labels: Tensor | None) -> Tensor:
+    """What the model would return if it were given these labels."""
+    if labels is None:
+        raise UserError("step needs the labels as its targets. They may be the input ids themselves.")
+    shifted = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    return functional.cross_entropy(outputs.logits.flatten(0, 1), shifted.flatten(), ignore_index=IGNORED)
+
+
+@contextlib.contextmanager
+def without_cache(models: list[Any]) -> Iterator[None]:
+    """A cache of keys and values is of no use in training, and would tie all layers to one rank."""
+    caching = [model.config for model in models if getattr(model.config, "use_cache", False)]
+    for config in caching:
+        config.use_cache = False
+    try:
+        yield
+    finally:
+        for config in caching:
+            config.use_cache = True
+
+
+def kind_of(block: nn.Module) -> Hashable:
+    """Blocks of one kind give the same shapes at the same cost, so one rehearsal serves all layers."""
+    if not type(block).__module__.startswith("transformers.") or not hasattr(block, "gradient_checkpointing"):
+        return block
+    return type(block), *(parameter.shape for parameter in block.parameters())

@@ -1,0 +1,217 @@
+"""The public class."""
+
+import contextlib
+import hashlib
+import json
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from fullbore import agreement
+from fullbore.errors import RunError, UserError
+from fullbore.groups import Groups
+from fullbore.modules import blocks, keywords, team
+from fullbore.modules.batches import Batch
+from fullbore.modules.core import Core
+from fullbore.modules.inventory import Inventory
+from fullbore.modules.loss import CountFunction, Loss, LossFunction
+from fullbore.modules.replay import Replay
+from fullbore.modules.script import Script
+from fullbore.modules.writer import Writer
+from fullbore.rank import take_device
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_DEFAULT_TIMEOUT = 600.0
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What `Engine.step` returns. It is the same on every rank."""
+
+    step: int
+    """Counted from 1."""
+    loss: float
+    """The mean over the whole batch."""
+    grad_norm: float
+    """Before clipping."""
+    lr: float
+    skipped: bool
+    """The weights stayed as they were: the gradient was not finite, or no target counted."""
+
+
+class Engine:
+    """Trains a torch.nn.Module with AdamW, through a pipeline, on sharded replicas, or alone.
+
+    Every rank of the job makes the same calls with the same arguments. With the first step the engine takes
+    the parameters out of the model, which keeps only their shapes. `state_dict` gives them back.
+
+    Args:
+        model: A module, or a list of modules of which each feeds the next.
+        loss_fn: From the model's outputs and the targets of a microbatch to its mean loss. A causal language
+            model of transformers needs none: its targets are then its `labels`.
+        microbatches: How many each replica cuts its share of a batch into. By default twice `pp` in a
+            pipeline, and else 1.
+        count_fn: From the targets of a microbatch to the number of terms in its mean, which is its weight in
+            the step. By default that is what the loss's cross-entropy divides by, and else the samples.
+        **settings: The flags of `fullbore train` with underscores, such as `lr`, `pp`, `zero` or `offload`.
+
+    Raises:
+        UserError: A setting is wrong, or has no meaning here.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        loss_fn: LossFunction | None = None,
+        *,
+        microbatches: int | None = None,
+        count_fn: CountFunction | None = None,
+        **settings: "Unpack[keywords.Keywords]",
+    ) -> None:
+        given = keywords.check({**settings, "microbatches": microbatches})
+        self._model = blocks.as_module(model)
+        self._inventory = Inventory(self._model)
+        if not any(parameter.requires_grad for parameter in self._model.parameters()):
+            raise UserError("the model has no parameter to train.")
+        self._loss = Loss(self._model, loss_fn, count_fn)
+
+        timeout, transport = given.get("timeout", _DEFAULT_TIMEOUT), given.get("transport", "auto")
+        meeting = team.join(timeout)
+        agreement.require(meeting.exchange("settings", _facts(given, self._inventory)))
+        self._settings = keywords.with_defaults(given, self._model, meeting.place.size)
+        self._device = torch.device(take_device(given.get("device"), transport, meeting.place))
+        self._dtype = keywords.DTYPES[self._settings["dtype"]]
+        if "threads" in given:
+            torch.set_num_threads(given["threads"])
+
+        self._writer = Writer(self._model, self._inventory, self._loss, self._device, self._dtype)
+        self._team = team.Team(Groups(meeting, transport, str(self._device), timeout))
+        self._core = Core(self._settings, self._inventory, self._team, self._device, self._dtype)
+        self._closed = False
+        with self._together():
+            self._core.start()
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the job."""
+        return self._team.rank
+
+    @property
+    def steps_done(self) -> int:
+        """With those of the run that was resumed."""
+        return self._core.steps_done
+
+    def step(self, inputs: Any, targets: Any = None, *, lr: float | None = None) -> StepResult:
+        """Trains on one batch, all of which every rank passes.
+
+        Inputs and targets are tensors whose first dimension counts the samples, or tuples and dicts of such.
+        A tuple or dict of inputs is spread over the model's arguments, unless it takes only one. `lr`
+        replaces the learning rate for this step.
+
+        If it raises on one rank, it does on all: there the original exception, elsewhere a `RunError`.
+        """
+        with self._together():
+            step = self.steps_done + 1
+            rate = self._core.rate(step) if lr is None else _checked_rate(lr)
+            batch = Batch(inputs, targets)
+            self._core.check_batch(batch)
+            scripts = self._write_scripts(batch, step)
+            self._core.prepare_for(list(scripts.values()))
+            has_targets = self._share_out_loss(list(scripts.values()))
+            recomputes = self._settings.get("recompute", False)
+            replay = Replay(scripts, self._inventory, self._loss, self._device, recomputes)
+            metrics = self._core.step(rate, list(scripts), has_targets, replay)
+        for warning in metrics.get("warnings", []):
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        every = self._settings.get("save_every")
+        if every and (step % every == 0 or step == self._settings.get("steps")):
+            self.save()
+        loss, norm = (math.nan if metrics[key] is None else metrics[key] for key in ("loss", "grad_norm"))
+        return StepResult(step, loss, norm, rate, metrics["skipped"])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective. Rank 0 gets copies of the model's whole tensors, on the CPU. The others get {}."""
+        with self._together():
+            tensors = self._core.gather()
+        if self.rank != 0:
+            return {}
+        with self._inventory.replaced(tensors):
+            return self._model.state_dict()
+
+    def save(self) -> None:
+        """Collective. Writes a checkpoint under `out`, from which `resume=True` goes on in any layout."""
+        if "out" not in self._settings:
+            raise UserError("save needs the engine to have out, the folder for checkpoints.")
+        if self.steps_done == 0:
+            raise UserError("there is nothing to save before the first step.")
+        with self._together():
+            self._core.save()
+
+    def close(self) -> None:
+        """Frees the weights and the optimizer's state. Jobs on several GPUs must call it before they exit."""
+        if not self._closed:
+            self._closed = True
+            self._core.close()
+            self._team.groups.close()
+
+    def _write_scripts(self, batch: Batch, step: int) -> dict[int, Script]:
+        """For this replica's microbatches, by their numbers in the step."""
+        dp = self._settings["dp"]
+        parts = self._settings["microbatches"] * dp
+        scripts = {}
+        with torch.enable_grad():
+            for number in range(self.rank % dp, parts, dp):
+                seed = int(_digest([self._settings.get("seed", 0), step, number]), 16)
+                scripts[number] = self._writer.write(
+                    batch.part(number, parts, self._device, self._dtype), seed
+                )
+        return scripts
+
+    def _share_out_loss(self, scripts: list[Script]) -> bool:
+        """Returns whether any target counts."""
+        dp = self._settings["dp"]
+        counts = torch.tensor([script.count for script in scripts], dtype=torch.float64)
+        if dp > 1:
+            counts = self._team.all_gather(counts)[:dp]  # The first rank of each replica.
+        total = math.fsum(counts.flatten().tolist())
+        for script in scripts:
+            script.share = script.count / total if total else 0
+        return total > 0
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        """Around what all ranks do. One that fails ends the others' waits."""
+        if self._closed:
+            raise RunError("the engine has been closed, by close() or by a failure.")
+        try:
+            yield
+        except BaseException:
+            if self._team.size > 1:
+                self._closed = True
+                self._team.abort()
+                self._core.close()
+            raise
+
+
+def _checked_rate(lr: float) -> float:
+    if not (math.isfinite(lr) and lr >= 0):
+        raise UserError(f"lr must be a number from 0 up, not {lr}.")
+    return float(lr)
+
+
+def _facts(given: dict[str, Any], inventory: Inventory) -> agreement.Facts:
+    tensors: list[Tensor] = [inventory[name] for name in (*inventory.parameters, *inventory.buffers)]
+    shapes = [inventory.parameters, [(one.shape, str(one.dtype), one.requires_grad) for one in tensors]]
+    options = {keywords.without_dashes(flag): value for flag, value in agreement.of_options(given).items()}
+    return options | {"microbatches": str(given.get("microbatches")), "the model's tensors": _digest(shapes)}
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:15]

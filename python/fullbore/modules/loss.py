@@ -1,0 +1,87 @@
+"""The user's loss on a microbatch is a mean. This finds over how many terms, which is its weight."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fullbore.errors import UserError
+from fullbore.modules import causal_lm
+from fullbore.modules.trace import Trace
+
+LossFunction = Callable[[Any, Any], Tensor]
+CountFunction = Callable[[Any], float | Tensor]
+
+
+class Loss:
+    def __init__(
+        self, model: nn.Module, loss_fn: LossFunction | None, count_fn: CountFunction | None
+    ) -> None:
+        if loss_fn is None and not causal_lm.is_causal(model):
+            raise UserError("loss_fn is missing. Only a causal language model of transformers has a default.")
+        if isinstance(loss_fn, nn.Module) and any(one.requires_grad for one in loss_fn.parameters()):
+            raise UserError("loss_fn has parameters to train. Make it the last module of the model.")
+        self._loss_fn = loss_fn or causal_lm.next_token_loss
+        self._count_fn = count_fn
+
+    def __call__(self, outputs: Any, targets: Any) -> Tensor:
+        loss = self._loss_fn(tree_map_only(Tensor, _widened, outputs), targets)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+            found = f"{loss.dtype} of {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise UserError(f"loss_fn must return the mean loss as a tensor of one number, not a {found}.")
+        if loss.is_meta:
+            raise UserError("loss_fn uses the model's parameters. Let the model return what it needs.")
+        return loss.float().reshape(())
+
+    def count(self, census: "Census", outputs: Any, targets: Any, samples: int) -> float:
+        """While the forward that gave the outputs is still being followed."""
+        if self._count_fn is not None:
+            count = float(self._count_fn(targets))
+            if not (math.isfinite(count) and count >= 0):
+                raise UserError(f"count_fn must return a number from 0 up, not {count}.")
+            return count
+        labels = [one for one in tree_leaves(targets) if isinstance(one, Tensor) and one.dtype == torch.long]
+        if labels:
+            census.look_into(lambda: self._loss_fn(outputs, targets))
+        if census.count is not None:
+            return census.count
+        return int((labels[0] != causal_lm.IGNORED).sum()) if labels else samples
+
+
+class Census:
+    """Notes what the first cross-entropy of a trace divides by."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.count: float | None = None
+        self._trace = trace
+        self._stops = False
+        trace.watch = self._watch
+
+    def look_into(self, loss: Callable[[], Tensor]) -> None:
+        """Runs it on handles as far as it must, or can, and leaves nothing of it in the trace."""
+        before = len(self._trace.ops), self._trace.asked_sizes
+        self._stops = True
+        with contextlib.suppress(Exception):
+            loss()
+        del self._trace.ops[before[0] :]
+        self._trace.asked_sizes = before[1]
+
+    def _watch(self, func: Any, args: Any, kwargs: Any) -> None:
+        if func not in (functional.cross_entropy, functional.nll_loss):
+            return
+        target, weight = args[1], kwargs["weight"]
+        is_known = not (target.is_floating_point() or any(map(self._trace.is_handle, (target, weight))))
+        if is_known and (self.count is None or self._stops):
+            classes = target[target != kwargs["ignore_index"]]
+            self.count = classes.numel() if weight is None else float(weight.double()[classes].sum())
+        if self._stops:
+            raise StopIteration
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
