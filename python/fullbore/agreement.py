@@ -31,7 +31,7 @@ def of_options(options: dict[str, Any]) -> Facts:
 def of_inputs(given: dict[str, Any], job: Job) -> Facts:
     model = Path(job.settings["model"])
     weights = sorted(model.glob("model*.safetensors"))
-    data = [Path(name) for name in job.settings["data"]]
+    data = [Path(name) for source in job.settings["data"] for name in source["files"]]
     facts = {
         "the version of Fullbore": __version__,
         "the version of torch": metadata.version("torch").partition("+")[0],

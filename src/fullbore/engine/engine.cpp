@@ -127,7 +127,7 @@ double Engine::evaluate(const Batch& batch) {
     executor_.set_recording(false);
     executor_.run(scheduler_.forwards().actions[mesh_.pipeline_rank()], batch.microbatches, std::nullopt);
     tally_.start(/*idle_seconds=*/0, /*wants_to_stop=*/false);
-    totals = tally_.finish();
+    totals = tally_.finish(batch.tokens);
   });
   // None of this belongs to the next step.
   phase_seconds_.clear();
