@@ -176,22 +176,6 @@ TEST_F(Tokens, TheFingerprintDependsOnTheTokensAloneAndNeverChanges) {
             "5f129b2fefe2f51a");
 }
 
-TEST_F(Tokens, TheFingerprintDependsOnTheTokensAloneAndNeverChanges) {
-  const SampleOptions options{.seq_len = 3, .vocabulary = 100};
-  EXPECT_EQ(counting_to(12, options).fingerprint(), "c45de755f869b43b");
-  const Samples split({folder.put("a.bin", encode(range(0, 4), 2)),
-                       folder.put("b.npy", npy(">i8", "8,", encode(range(4, 12), 8, true)))},
-                      {.seq_len = 5, .vocabulary = 50, .seed = 1});
-  EXPECT_EQ(split.fingerprint(), "c45de755f869b43b");
-  EXPECT_NE(Samples({folder.put("c.bin", encode(range(1, 13), 2))}, options).fingerprint(),
-            split.fingerprint());
-
-  const fs::path large = folder.put("large.bin", encode({7}, 2));
-  fs::resize_file(large, int64_t{2} << 30);
-  EXPECT_EQ(Samples({large}, {.seq_len = 3, .vocabulary = 100, .token_bytes = 2}).fingerprint(),
-            "5f129b2fefe2f51a");
-}
-
 TEST(Permutation, ReachesEveryIndexOnce) {
   for (const int64_t size : {1, 2, 3, 255, 256, 257, 1025, 4096}) {
     Ids images = range(0, size);
