@@ -8,6 +8,8 @@
 #include "fullbore/checkpoint/folders.h"
 #include "fullbore/comm/backend.h"
 #include "fullbore/comm/shared_memory.h"
+#include "fullbore/engine/evaluator.h"
+#include "fullbore/engine/generator.h"
 #include "fullbore/engine/trainer.h"
 
 namespace fullbore::bindings {
@@ -77,24 +79,43 @@ std::pair<int64_t, std::vector<std::string>> export_newest(const std::string& so
   return {step, std::move(warnings)};
 }
 
+template <class Rank>
+py::class_<Rank> bind_rank(py::module_& module, const char* name) {
+  const auto make = [](const std::string& settings, int rank, int world_size,
+                       decltype(World::connect) connect) {
+    const py::gil_scoped_release released;
+    return std::make_unique<Rank>(parse_json(settings, "the settings"),
+                                  World{rank, world_size, std::move(connect)});
+  };
+  // Its destructor joins threads, which may need the GIL to let go of a group that Python made.
+  return py::class_<Rank>(module, name, py::release_gil_before_calling_cpp_dtor())
+      .def(py::init(make), "settings"_a, "rank"_a, "world_size"_a, "connect"_a)
+      .def("describe", &Rank::describe)
+      .def("activity", &Rank::activity);
+}
+
+void bind_inference(py::module_& module) {
+  bind_rank<Evaluator>(module, "Evaluator").def("run", &Evaluator::run, "on_batch"_a, WithoutGil());
+  const auto make = [](const std::string& settings) {
+    Settings read(parse_json(settings, "the settings"));
+    const Processor processor = read.processor();
+    processor.use_on_this_thread();
+    return std::make_unique<Generator>(read.model(), processor.device, read.dtype());
+  };
+  py::class_<Generator>(module, "Generator")
+      .def(py::init(make), "settings"_a)
+      .def("room", &Generator::room)
+      .def("extend", &Generator::extend, "tokens"_a, WithoutGil());
+}
+
 void bind_trainer(py::module_& module) {
   module.def("export_checkpoint", export_newest, "source"_a, "folder"_a, "dtype"_a = py::none(),
              WithoutGil());
   module.def("check_config", check_config, "path"_a);
-  const auto make = [](const std::string& settings, int rank, int world_size,
-                       decltype(World::connect) connect) {
-    const py::gil_scoped_release released;
-    return std::make_unique<Trainer>(parse_json(settings, "the settings"),
-                                     World{rank, world_size, std::move(connect)});
-  };
   const auto export_model = [](Trainer& trainer, const std::string& folder) { trainer.export_model(folder); };
-  // Its destructor joins threads, which may need the GIL to let go of a group that Python made.
-  py::class_<Trainer>(module, "Trainer", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init(make), "settings"_a, "rank"_a, "world_size"_a, "connect"_a)
-      .def("describe", &Trainer::describe)
+  bind_rank<Trainer>(module, "Trainer")
       .def("run", &Trainer::run, "on_step"_a, "companions"_a = SmallFiles(), WithoutGil())
       .def("request_stop", &Trainer::request_stop)
-      .def("activity", &Trainer::activity)
       .def("export", export_model, "folder"_a, WithoutGil())
       .def("first_gradients", &Trainer::first_gradients, WithoutGil());
 }
@@ -108,5 +129,6 @@ PYBIND11_MODULE(_native, module) {
   fullbore::bindings::bind_group(module);
   fullbore::bindings::bind_optimizer(module);
   fullbore::bindings::bind_trainer(module);
+  fullbore::bindings::bind_inference(module);
   fullbore::bindings::bind_blocks(module);
 }

@@ -17,7 +17,7 @@ from fullbore.place import name_ranks
 Facts = dict[str, str]  # What must be the same on all ranks, by its name in a message.
 
 # These may differ between hosts. Of those that name files, the contents are compared.
-_LOCAL = ("model", "data", "out", "tokenizer", "schedule", "offload_dir", "device", "threads")
+_LOCAL = ("model", "data", "val_data", "out", "tokenizer", "schedule", "offload_dir", "device", "threads")
 _BYTES_COMPARED = 1 << 28  # Of the data, and again of the weights.
 _BLOCK_BYTES = 1 << 18
 _DIFFERENCES_SHOWN = 3
@@ -31,7 +31,6 @@ def of_options(options: dict[str, Any]) -> Facts:
 def of_inputs(given: dict[str, Any], job: Job) -> Facts:
     model = Path(job.settings["model"])
     weights = sorted(model.glob("model*.safetensors"))
-    data = [Path(name) for source in job.settings["data"] for name in source["files"]]
     facts = {
         "the version of Fullbore": __version__,
         "the version of torch": metadata.version("torch").partition("+")[0],
@@ -42,8 +41,10 @@ def of_inputs(given: dict[str, Any], job: Job) -> Facts:
         facts["--schedule"] = _fingerprints([Path(schedule)])[0] if Path(schedule).is_file() else schedule
     for path, fingerprint in zip(weights, _fingerprints(weights), strict=True):
         facts[f"the model's {path.name}"] = fingerprint
-    for number, fingerprint in enumerate(_fingerprints(data), start=1):
-        facts[f"the tokens of --data's file {number}"] = fingerprint
+    for key in ("data", "val_data"):
+        files = [Path(name) for source in job.settings.get(key, []) for name in source["files"]]
+        for number, fingerprint in enumerate(_fingerprints(files), start=1):
+            facts[f"the tokens of {OPTIONS[key].flag}'s file {number}"] = fingerprint
     return facts
 
 

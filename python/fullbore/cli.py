@@ -6,10 +6,26 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fullbore import __version__, export_command, options, prepare_command, schedule_command
+from fullbore import (
+    __version__,
+    eval_command,
+    export_command,
+    generate_command,
+    options,
+    prepare_command,
+    schedule_command,
+)
 from fullbore.ending import Ending, silence
 from fullbore.errors import RunError, UserError
 from fullbore.spelling import did_you_mean
+
+_OTHER_COMMANDS = [
+    ("eval", eval_command, "measure a model's loss and perplexity"),
+    ("generate", generate_command, "continue a prompt"),
+    ("prepare", prepare_command, "tokenize data ahead of training"),
+    ("export", export_command, "make a Hugging Face folder of a checkpoint"),
+    ("schedule", schedule_command, "show a pipeline schedule and what it costs"),
+]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Ending, UserError, RunError, OSError, KeyboardInterrupt) as error:
         if isinstance(error, BrokenPipeError):
             silence(sys.stdout)
-        if isinstance(error, UserError) and words[:1] == ["train"]:
+        if isinstance(error, UserError) and words[:1] in (["train"], ["eval"]):
             from fullbore.launch import cluster  # Its imports would slow down --help.
 
             cluster.share_mistake(error)
@@ -45,17 +61,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     options.add_arguments(train)
     train.set_defaults(run=_train)
 
-    prepare = commands.add_parser("prepare", help="tokenize data ahead of training")
-    prepare_command.add_arguments(prepare)
-    prepare.set_defaults(run=prepare_command.run)
-
-    export = commands.add_parser("export", help="make a Hugging Face folder of a checkpoint")
-    export_command.add_arguments(export)
-    export.set_defaults(run=export_command.run)
-
-    schedule = commands.add_parser("schedule", help="show a pipeline schedule and what it costs")
-    schedule_command.add_arguments(schedule)
-    schedule.set_defaults(run=schedule_command.run)
+    for name, module, purpose in _OTHER_COMMANDS:
+        command_parser = commands.add_parser(name, help=purpose)
+        module.add_arguments(command_parser)
+        command_parser.set_defaults(run=module.run)
 
     command, *rest = argv or ["--help"]
     if command in commands.choices:

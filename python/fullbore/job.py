@@ -11,7 +11,7 @@ from fullbore.output import Output
 class Job:
     settings: dict[str, Any]  # The engine's, less the device and threads, which each rank works out.
     origins: dict[str, str]  # What each cached token file was made from.
-    output: Output
+    output: Output | None  # None for an evaluation.
     companions: dict[str, bytes]  # Files that the export holds beside config and weights.
     device: str | None
     threads: int | None
@@ -39,6 +39,7 @@ class Controls:
         self.on_new_phase()
 
 
-# `started` comes with the engine's description of the run, and `stepped` with a line of metrics.
-Event = Literal["connecting", "started", "stepped"]
+# `started` comes with the engine's description of the run, `stepped` with a line of metrics, and `evaluated`
+# with an evaluation's totals so far. Any may come with `warnings`.
+Event = Literal["connecting", "started", "stepped", "evaluated", "warned"]
 Report = Callable[[Event, dict[str, Any]], None]

@@ -4,7 +4,9 @@ Options that are not given stay absent: the engine knows their defaults, which d
 """
 
 import argparse
+import functools
 import sys
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 from fullbore import text_files
@@ -44,6 +46,11 @@ GROUPS = {
         Option("tokenizer", Name("NAME|FOLDER|bytes"), "for text and for the export", "the model's"),
         Option("token_bytes", Integer(), "width of a token in .bin files, 2 or 4", "from the vocabulary"),
     ],
+    "validation": [
+        Option("val_data", Files(), "held-out data, whose loss is taken during the run"),
+        Option("val_every", Integer(), "steps between two validations", "a tenth of the steps"),
+        Option("val_samples", Integer(), "validate on only the first N sequences", "all"),
+    ],
     "checkpoints": [
         Option(
             "save_every", Integer(), "steps between checkpoints", "only when SIGTERM or Ctrl-C stops the run"
@@ -52,7 +59,8 @@ GROUPS = {
         Option("resume", Switch(), "go on from the output folder's newest checkpoint, if it has one"),
     ],
     "batch": [
-        Option("steps", Integer(), "optimizer steps", "one pass over the data"),
+        Option("steps", Integer(), "optimizer steps", "from --epochs"),
+        Option("epochs", Number(), "passes over the data, in place of --steps", "1"),
         Option("seq_len", Integer(), "tokens a sequence", "the model's, up to 256 on a CPU, 2048 on a GPU"),
         Option("batch_size", Integer(), "sequences a step, over all ranks", "8, rounded up to suit --dp"),
         Option("micro_batch_size", Integer(), "sequences a microbatch", "to suit the batch"),
@@ -157,37 +165,56 @@ GROUPS = {
 }
 OPTIONS = {option.key: option for group in GROUPS.values() for option in group}
 _MOST_TOML_CHARACTERS = 1 << 20
+_LENGTHS = ("steps", "epochs")
 _REQUIRED = ("model", "data", "out")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_file", nargs="?", metavar="RUN.toml", help="any flag as a key; a flag wins")
     for title, options in GROUPS.items():
-        group = parser.add_argument_group(title)
-        for option in options:
-            text = f"{option.help} (default: {option.default})" if option.default else option.help
-            if isinstance(option.kind, Switch):
-                group.add_argument(option.flag, action="store_const", const=True, help=text)
-            elif isinstance(option.kind, Files):
-                group.add_argument(option.flag, action="extend", nargs="+", metavar="FILE", help=text)
-            else:
-                group.add_argument(option.flag, metavar=option.kind.metavar, help=text)
+        add_flags(parser.add_argument_group(title), options)
+
+
+def add_flags(
+    parser: argparse._ActionsContainer, options: Iterable[Option], required: Container[str] = ()
+) -> None:
+    for option in options:
+        text = f"{option.help} (default: {option.default})" if option.default else option.help
+        add = functools.partial(parser.add_argument, option.flag, help=text, required=option.key in required)
+        if isinstance(option.kind, Switch):
+            add(action="store_const", const=True)
+        elif isinstance(option.kind, Files):
+            add(action="extend", nargs="+", metavar="FILE")
+        else:
+            add(metavar=option.kind.metavar)
+
+
+def read_flags(args: argparse.Namespace, options: Iterable[Option]) -> dict[str, Any]:
+    """The flags that were given, by key."""
+    given = {}
+    for option in options:
+        if (value := getattr(args, option.key)) is not None:
+            convert = option.kind.from_text if isinstance(value, str) else option.kind.from_value
+            try:
+                given[option.key] = convert(value)
+            except ValueError as error:
+                raise UserError(f"{option.flag} {error}") from None
+    return given
 
 
 def gather(args: argparse.Namespace) -> dict[str, Any]:
-    """The options that were given, by key."""
+    """The options of `train` that were given, by key."""
     given = read_toml(args.run_file) if args.run_file is not None else {}
-    for key, option in OPTIONS.items():
-        if (value := getattr(args, key)) is not None:
-            try:
-                given[key] = (
-                    option.kind.from_text(value) if isinstance(value, str) else option.kind.from_value(value)
+    flags = read_flags(args, OPTIONS.values())
+    if not flags.keys().isdisjoint(_LENGTHS):  # A flag wins over a key that says the same in other words.
+        given = {key: value for key, value in given.items() if key not in _LENGTHS}
+    given |= flags
+    for key in ("data", "val_data"):
+        for name in given.get(key, []):
+            if name.endswith(".toml"):
+                raise UserError(
+                    f"{OPTIONS[key].flag} took {name} for data. Name the run's file before the flags."
                 )
-            except ValueError as error:
-                raise UserError(f"{option.flag} {error}") from None
-    for name in given.get("data", []):
-        if name.endswith(".toml"):
-            raise UserError(f"--data took {name} for training data. Name the run's file before the flags.")
     if missing := [OPTIONS[key].flag for key in _REQUIRED if key not in given]:
         raise UserError(f"train needs {' and '.join(missing)}, on the command line or in a TOML file.")
     return given

@@ -70,11 +70,14 @@ class Display:
         if resumed_from := description.get("resumed_from", 0):
             self.say(f"Resume  from the checkpoint of step {resumed_from:,}")
         self._first_step = resumed_from + 1
-        if sys.stdout.isatty() and self._console.is_interactive:
+        self._open_bar(self._steps, resumed_from)
+
+    def _open_bar(self, total: int, completed: int) -> None:
+        if sys.stdout.isatty() and self._console.is_interactive and not self._quiet:
             columns = MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)
             # It is redrawn after each step, so that no thread of ours competes with the ranks.
             self._bar = Progress(*columns, console=self._console, auto_refresh=False, transient=True)
-            self._bar.add_task("", total=self._steps, completed=resumed_from)
+            self._bar.add_task("", total=total, completed=completed)
             self._bar.start()
             self._console.show_cursor()  # A killed process could not bring it back.
 
@@ -85,10 +88,33 @@ class Display:
         self._recent.append(metrics["seconds"])
         status = _status(metrics, sum(self._recent) / len(self._recent), self._steps - step)
         lines = _LINES_IN_A_LOG if self._bar is None else _LINES_ON_A_TERMINAL
-        if step in (self._first_step, self._steps) or step % math.ceil(self._steps / lines) == 0:
-            self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {status}")
+        due = step in (self._first_step, self._steps) or step % math.ceil(self._steps / lines) == 0
+        validation = f"  validation loss {_loss(metrics['val_loss'])}" if "val_loss" in metrics else ""
+        if due or validation:
+            self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {status}{validation}")
+        self._move_bar(step, status)
+
+    def _move_bar(self, completed: int, status: str) -> None:
         if self._bar is not None:
-            self._bar.update(self._bar.task_ids[0], completed=step, description=status, refresh=True)
+            self._bar.update(self._bar.task_ids[0], completed=completed, description=status, refresh=True)
+
+
+class EvaluationDisplay(Display):
+    def __init__(self, *, quiet: bool) -> None:
+        super().__init__(quiet=quiet)
+        self.totals: dict[str, Any] = {}
+
+    def report(self, event: Event, data: dict[str, Any]) -> None:
+        super().report(event, data)
+        if event == "evaluated":
+            if not self.totals:
+                self._open_bar(data["of"], 0)
+            self.totals = data
+            self._move_bar(data["samples"], f"loss {_loss(data['loss'])}")
+
+
+def _loss(value: float | None) -> str:
+    return f"{math.nan if value is None else value:.4f}"
 
 
 def _summary(description: dict[str, Any]) -> str:

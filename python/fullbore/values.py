@@ -166,6 +166,14 @@ class Name(Kind):
         return os.path.expanduser(value)
 
 
+class Text(Kind):
+    metavar = "TEXT"
+    expected = "text in the locale's encoding"
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, str) and re.search("[\\ud800-\\udfff]", value) is None
+
+
 class Files(Kind):
     metavar = "FILE"
     expected = "a file or a list of files"

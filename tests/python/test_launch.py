@@ -37,7 +37,7 @@ def test_both_transports_give_the_losses_of_one_process(train):
     both = train(out="gloo", micro_batch_size=2, dtype="fp32", pp=2, dp=2, transport="gloo")
     assert (both.code, both.stderr) == (0, "")
     assert column("loss", "gloo") == pytest.approx(column("loss", "one"), rel=1e-6)
-    assert sorted(os.listdir("gloo")) == ["metrics.jsonl", "model"]
+    assert sorted(os.listdir("gloo")) == ["loss.svg", "metrics.jsonl", "model", "tensorboard"]
 
 
 def test_an_impossible_layout_is_one_message(train):

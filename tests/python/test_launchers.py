@@ -133,7 +133,9 @@ def test_a_host_that_knows_itself_only_by_loopback_learns_its_address_from_the_o
 
 
 def facts(model="tiny", data="tokens.npy", **given):
-    job = Job({"model": model, "data": [data]}, [data], Output(Path("run")), {}, None, None, "auto", 1)
+    job = Job(
+        {"model": model, "data": [{"files": [data]}]}, {}, Output(Path("run")), {}, None, None, "auto", 1
+    )
     return agreement.of_inputs(given | dataclasses.asdict(job)["settings"], job)
 
 

@@ -125,7 +125,7 @@ def test_checkpoints_are_a_run(train):
     assert "already holds a run (checkpoints)" in train().mistake()
     assert "Give only one" in train(resume=True, overwrite=True).mistake()
     assert train(overwrite=True).code == 0
-    assert sorted(os.listdir("run")) == ["metrics.jsonl", "model"]
+    assert sorted(os.listdir("run")) == ["loss.svg", "metrics.jsonl", "model", "tensorboard"]
 
 
 def test_resuming_a_finished_run_changes_nothing_and_its_checkpoint_can_be_exported(train, command):

@@ -35,7 +35,7 @@ def test_text_trains_and_transformers_loads_the_tokenizer(train):
     )
     assert "\x1b" not in outcome.stdout
     assert metrics()[-1]["loss"] < metrics()[0]["loss"] - 1
-    assert sorted(os.listdir("run")) == ["metrics.jsonl", "model"]
+    assert sorted(os.listdir("run")) == ["loss.svg", "metrics.jsonl", "model", "tensorboard"]
     assert Path("run/model/generation_config.json").read_text() == '{"max_length": 7}'
 
     loaded = transformers.AutoTokenizer.from_pretrained("run/model")
@@ -77,7 +77,7 @@ def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_starts(train):
 
     assert train(overwrite=True, steps=2).code == 0
     assert [line["step"] for line in metrics()] == [1, 2]
-    assert sorted(os.listdir("run")) == ["metrics.jsonl", "model", "notes.txt"]
+    assert sorted(os.listdir("run")) == ["loss.svg", "metrics.jsonl", "model", "notes.txt", "tensorboard"]
 
 
 def test_training_on_from_the_output_folder_never_loses_the_model(train):

@@ -13,7 +13,7 @@ from fullbore import _native
 from fullbore.errors import RunError
 
 
-def on_ranks(settings, body, strict=False):
+def on_ranks(settings, body, strict=False, kind=_native.Trainer):
     """Calls `body` with each rank's trainer, and returns the results in rank order."""
     size = settings.get("pp", 1) * settings.get("dp", 1) * settings.get("tp", 1)
     text = json.dumps({"threads": 1} | settings, default=str)
@@ -24,7 +24,7 @@ def on_ranks(settings, body, strict=False):
             own_store = dist.PrefixStore(name, store)
             return _native.Group.shared_memory(own_store, ranks.index(rank), len(ranks), 60, strict)
 
-        return body(_native.Trainer(text, rank, size, connect))
+        return body(kind(text, rank, size, connect))
 
     with ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(run, rank) for rank in range(size)]

@@ -55,7 +55,7 @@ def join(
             arrival.leaders_address,
         )
         agreement.require(meeting.gather("inputs", agreement.of_inputs(given, job)))
-        return rank.train(job, meeting, _share_cores(meeting, cores, job), controls, display.report)
+        return rank.work(job, meeting, _share_cores(meeting, cores, job), controls, display.report)
 
     _take_part(launcher, arrival, timeout, display, work)
 

@@ -140,7 +140,7 @@ def main() -> None:
         from fullbore.meeting import Meeting
 
         meeting = Meeting.open(place, job.timeout, orders.port, orders.listener)
-        return rank.train(job, meeting, threads, member.controls, line.send)
+        return rank.work(job, meeting, threads, member.controls, line.send)
 
     with signals.handled(member.controls, lambda number: None, member.interrupt):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])

@@ -9,6 +9,8 @@
 namespace fullbore {
 namespace {
 
+constexpr std::string_view kEvaluation = "evaluation";
+
 Demands demands_of(const EngineOptions& options) {
   Demands demands{.reduces_each_microbatch = options.sharding.each_microbatch,
                   .keeps_gradient_order = options.sharding.in_order};
@@ -123,7 +125,7 @@ double Engine::evaluate(const Batch& batch) {
   FULLBORE_ASSERT(!step_start_ && !opened_step_, "A step is under way");
   step_start_ = now();
   StepTotals totals;
-  timed("evaluation", batch.step, [&] {
+  timed(kEvaluation, batch.step, [&] {
     executor_.set_recording(false);
     executor_.run(scheduler_.forwards().actions[mesh_.pipeline_rank()], batch.microbatches, std::nullopt);
     tally_.start(/*idle_seconds=*/0, /*wants_to_stop=*/false);
@@ -238,10 +240,15 @@ void Engine::restore_progress(const Json& progress) {
 
 std::string Engine::activity() const {
   const auto [step, phase] = *phase_.lock();
+  const bool evaluates = phase == kEvaluation;
+  const std::string when = !evaluates ? cat("step ", step)
+                           : step > 0 ? cat("the evaluation after step ", step)
+                                      : "the evaluation";
   if (const std::optional<schedule::Action> action = executor_.current())
-    return cat("step ", step, ", ", describe(*action, model_[action->stage]->name()));
+    return cat(when, ", ", describe(*action, model_[action->stage]->name()));
+  if (evaluates) return when;
   if (step == 0) return "the start";
-  return phase.empty() ? cat("the end of step ", step) : cat("step ", step, ", phase \"", phase, "\"");
+  return phase.empty() ? cat("the end of ", when) : cat(when, ", phase \"", phase, "\"");
 }
 
 }  // namespace fullbore

@@ -79,7 +79,13 @@ at::Device Settings::device() {
   }
 }
 
-int Settings::threads() { return static_cast<int>(integer("threads", 1, at::get_num_threads(), 4096)); }
+Processor Settings::processor() {
+  return {device(), static_cast<int>(integer("threads", 1, at::get_num_threads(), 4096))};
+}
+
+at::ScalarType Settings::dtype() {
+  return settle_choice("dtype", dtype_names(), device().is_cpu() ? at::kFloat : at::kBFloat16);
+}
 
 Layout Settings::layout() {
   const auto ranks = [&](const char* key) { return static_cast<int>(integer(key, 1, 1, kMostRanks)); };
@@ -152,12 +158,22 @@ SampleOptions Settings::sampling(const DecoderConfig& model) {
   return options;
 }
 
+int64_t Settings::steps(int64_t samples) {
+  if (given_.has("epochs") && given_.has("steps"))
+    given_.refuse("epochs", "--steps sets the run's length too");
+  resolved_["epochs"] = given_.json().value("epochs", Json());
+  const double steps = given_.positive("epochs").value_or(1) * static_cast<double>(samples) /
+                       static_cast<double>(batch_size());
+  if (given_.has("epochs") && steps > INT32_MAX) given_.refuse("epochs", "that makes too many steps");
+  return integer("steps", 1, static_cast<int64_t>(std::clamp<double>(steps, 1, INT32_MAX)));
+}
+
 LearningRate Settings::learning_rate(int64_t samples, bool pretrained) {
   const Choices<Decay> decays{{"constant", Decay::Constant},
                               {"cosine", Decay::Cosine},
                               {"linear", Decay::Linear},
                               {"wsd", Decay::WarmupStableDecay}};
-  const int64_t steps = integer("steps", 1, samples / batch_size());
+  const int64_t steps = this->steps(samples);
   return {.peak = number("lr", pretrained ? 5e-5 : 1e-3),
           .decay = settle_choice("lr_schedule", decays, Decay::Cosine),
           .warmup_steps = integer("warmup_steps", 0, steps / 20),
@@ -212,11 +228,13 @@ Offload Settings::offload() {
     given_.refuse("offload_dir", "--offload names nothing to put there");
   if (given_.has("offload_dir") && !device().is_cpu())
     given_.refuse("offload_dir", "a GPU offloads to host memory");
+  resolved_["offload_dir"] = given_.json().value("offload_dir", Json());
+  if (!offload.any()) return offload;
+
   // The output's folder may not exist yet. The file has no name, so any folder of that file system will do.
   std::filesystem::path beside_output = std::filesystem::absolute(out());
   while (!std::filesystem::is_directory(beside_output)) beside_output = beside_output.parent_path();
   offload.folder = given_.text("offload_dir").value_or(beside_output);
-  resolved_["offload_dir"] = given_.json().value("offload_dir", Json());
   return offload;
 }
 
@@ -256,8 +274,7 @@ Stress Settings::stress() {
 }
 
 EngineOptions Settings::engine(int64_t seq_len) {
-  EngineOptions options{.device = device()};
-  options.dtype = settle_choice("dtype", dtype_names(), options.device.is_cpu() ? at::kFloat : at::kBFloat16);
+  EngineOptions options{.device = device(), .dtype = dtype()};
   options.layout = layout();
   options.microbatches = static_cast<int>(batch_size() / options.layout.dp / micro_batch_size(seq_len));
   options.schedule = schedule(options.layout.pp);
@@ -281,6 +298,25 @@ CheckpointOptions Settings::checkpoints() {
   options.keep = integer("keep_checkpoints", 1, options.keep);
   options.resume = flag("resume", options.resume);
   return options;
+}
+
+std::optional<ValidationOptions> Settings::validation(int64_t steps) {
+  constexpr int64_t kValidations = 10;
+  std::vector<DataSource> data = read_data_sources(given_, "val_data");
+  resolved_["val_data"] = given_.json().value("val_data", Json());
+  if (!data.empty()) {
+    return ValidationOptions{std::move(data), integer("val_every", 1, ceil_div(steps, kValidations)),
+                             most_samples("val_samples")};
+  }
+  for (const char* key : {"val_every", "val_samples"}) {
+    if (given_.has(key)) given_.refuse(key, "there is no --val-data");
+  }
+  return std::nullopt;
+}
+
+int64_t Settings::most_samples(const std::string& key) {
+  resolved_[key] = given_.json().value(key, Json());
+  return given_.integer(key, 1).value_or(INT64_MAX);
 }
 
 void Settings::refuse_unknown() const {

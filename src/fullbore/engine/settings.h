@@ -9,6 +9,8 @@
 #include "fullbore/base/fields.h"
 #include "fullbore/engine/checkpoints.h"
 #include "fullbore/engine/engine.h"
+#include "fullbore/engine/feed.h"
+#include "fullbore/engine/processor.h"
 #include "fullbore/io/samples.h"
 #include "fullbore/models/decoder.h"
 #include "fullbore/optim/learning_rate.h"
@@ -18,9 +20,15 @@ namespace fullbore {
 // As --dtype spells them.
 Choices<at::ScalarType> dtype_names();
 
-// The settings of `fullbore train`: a JSON object with a key for each flag. This is where they get their
-// defaults and are checked. Some defaults depend on the model and some on the data, so they are read part by
-// part.
+struct ValidationOptions {
+  std::vector<DataSource> data;
+  int64_t every;  // Steps. It also follows the last.
+  int64_t most_samples;
+};
+
+// The settings of `fullbore train` and `eval`: a JSON object with a key for each flag. This is where they get
+// their defaults and are checked. Some defaults depend on the model and some on the data, so they are read
+// part by part.
 class Settings {
  public:
   explicit Settings(Json given);
@@ -29,18 +37,18 @@ class Settings {
   std::filesystem::path out();
   std::vector<DataSource> data();
   at::Device device();
-  int threads();
+  Processor processor();
+  at::ScalarType dtype();
   Layout layout();
 
-  // Sequences a step over all replicas, and in a microbatch.
-  int64_t batch_size();
-  int64_t micro_batch_size(int64_t seq_len);
-
+  BatchShape batch_shape(int64_t seq_len) { return {batch_size(), micro_batch_size(seq_len)}; }
   DecoderConfig decoder(DecoderConfig model);
   SampleOptions sampling(const DecoderConfig& model);
   LearningRate learning_rate(int64_t samples, bool pretrained);
   EngineOptions engine(int64_t seq_len);
   CheckpointOptions checkpoints();
+  std::optional<ValidationOptions> validation(int64_t steps);
+  int64_t most_samples(const std::string& key);
 
   // Once all parts have been read: checks that each key was known to one of them.
   void refuse_unknown() const;
@@ -57,6 +65,9 @@ class Settings {
   bool flag(const std::string& key, bool otherwise);
 
   uint64_t seed();
+  int64_t batch_size();
+  int64_t micro_batch_size(int64_t seq_len);
+  int64_t steps(int64_t samples);
   ScheduleOptions schedule(int pp);
   Sharding sharding(int dp);
   Offload offload();

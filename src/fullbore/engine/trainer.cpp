@@ -1,8 +1,5 @@
 #include "fullbore/engine/trainer.h"
 
-#include <ATen/Parallel.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <algorithm>
 #include <iterator>
 #include <optional>
@@ -33,18 +30,20 @@ LogFile open_metrics(const std::filesystem::path& out, int64_t step) {
 Trainer::Trainer(Json settings, World world)
     : settings_(std::move(settings)),
       out_(settings_.out()),
-      device_(settings_.device()),
-      threads_(settings_.threads()),
+      processor_(settings_.processor()),
       folder_(settings_.model()),
       sampling_(settings_.sampling(folder_.config().decoder())),
-      samples_(settings_.data(), sampling_),
-      batch_size_(settings_.batch_size()),
-      micro_batch_size_(settings_.micro_batch_size(sampling_.seq_len)),
-      learning_rate_(settings_.learning_rate(samples_.size(), folder_.has_weights())),
+      feed_(Samples(settings_.data(), sampling_), settings_.batch_shape(sampling_.seq_len)),
+      learning_rate_(settings_.learning_rate(feed_.samples().size(), folder_.has_weights())),
       options_(settings_.engine(sampling_.seq_len)) {
-  FULLBORE_REQUIRE(samples_.size() >= batch_size_, "The data has ", samples_.tokens(),
-                   " tokens, too few for one batch of ", batch_size_, " sequences of ", sampling_.seq_len,
-                   ". Add data, or lower --batch-size or --seq-len.");
+  FULLBORE_REQUIRE(feed_.samples().size() >= feed_.batch_size(), "The data has ", feed_.samples().tokens(),
+                   " tokens, too few for one batch of ", feed_.batch_size(), " sequences of ",
+                   sampling_.seq_len, ". Add data, or lower --batch-size or --seq-len.");
+  if (const std::optional<ValidationOptions> validation = settings_.validation(learning_rate_.steps)) {
+    validation_ = feed_once(validation->data, sampling_, settings_.batch_shape(sampling_.seq_len),
+                            validation->most_samples);
+    validate_every_ = validation->every;
+  }
   nn::Model model =
       make_decoder(settings_.decoder(folder_.config().decoder()), {options_.layout, world.rank});
   CheckpointOptions checkpoints = settings_.checkpoints();
@@ -56,15 +55,15 @@ Trainer::Trainer(Json settings, World world)
   tensors_ = hf_tensors(nn::parameters_of(model), folder_.config().naming());
   const ParameterValues weights = folder_.has_weights() ? folder_.reader(tensors_) : nullptr;
 
-  use_this_thread();
+  processor_.use_on_this_thread();
   checkpoints_ = std::make_unique<Checkpoints>(std::move(checkpoints), options_, world);
   options_.initializes = !checkpoints_->has_one_to_resume();
-  engine_ = std::make_unique<Engine>(std::move(model), microbatch(1, 0), options_, std::move(world), weights);
+  engine_ = std::make_unique<Engine>(std::move(model), feed_.typical(), options_, std::move(world), weights);
   if (checkpoints_->has_one_to_resume()) resume();
 }
 
 void Trainer::resume() {
-  data_identity_ = identify_data(samples_, sampling_);
+  data_identity_ = identify_data(feed_.samples(), sampling_);
   checkpoints_->resume(*engine_, [this](const CheckpointReader& checkpoint) {
     require_same_model(folder_.config().decoder(), checkpoint);
     require_same_data(data_identity_, checkpoint.run().at("data"), checkpoint.folder());
@@ -77,7 +76,7 @@ void Trainer::resume() {
 
 void Trainer::save(int64_t step, SmallFiles files, bool waits) {
   saving_step_ = step;
-  if (data_identity_.is_null()) data_identity_ = identify_data(samples_, sampling_);
+  if (data_identity_.is_null()) data_identity_ = identify_data(feed_.samples(), sampling_);
   files[kSavedConfig] = folder_.config().exported(options_.dtype).dump(2) + "\n";
   Json run{{"settings", settings_.resolved()}, {"data", data_identity_}, {"position", position_after(step)}};
   checkpoints_->save(*engine_, step, std::move(run), std::move(files));
@@ -88,12 +87,6 @@ void Trainer::save(int64_t step, SmallFiles files, bool waits) {
 std::string Trainer::activity() const {
   const int64_t step = saving_step_;
   return step > 0 ? cat("the checkpoint of step ", step) : engine_->activity();
-}
-
-void Trainer::use_this_thread() const {
-  at::internal::lazy_init_num_threads();  // Which would otherwise undo the next line later.
-  at::set_num_threads(threads_);
-  if (device_.has_index()) c10::impl::VirtualGuardImpl(device_.type()).setDevice(device_);
 }
 
 std::string Trainer::describe() const {
@@ -107,7 +100,8 @@ std::string Trainer::describe() const {
   }
 
   std::vector<std::string> warnings = folder_.warnings();
-  std::ranges::copy(samples_.warnings(), std::back_inserter(warnings));
+  std::ranges::copy(feed_.samples().warnings(), std::back_inserter(warnings));
+  if (validation_) std::ranges::copy(validation_->samples().warnings(), std::back_inserter(warnings));
   std::ranges::copy(checkpoints_->warnings(), std::back_inserter(warnings));
   if (const int64_t context = folder_.config().decoder().context; sampling_.seq_len > context) {
     warnings.push_back(
@@ -118,8 +112,8 @@ std::string Trainer::describe() const {
   }
   return Json{{"settings", settings_.resolved()},
               {"parameters", parameters},
-              {"samples", samples_.size()},
-              {"tokens", samples_.tokens()},
+              {"samples", feed_.samples().size()},
+              {"tokens", feed_.samples().tokens()},
               {"blocks_by_rank", blocks_by_rank},
               {"warnings", warnings},
               {"resumed_from", checkpoints_->resumed_from()}}
@@ -127,29 +121,22 @@ std::string Trainer::describe() const {
 }
 
 int64_t Trainer::position_after(int64_t step) const {
-  return start_position_ + (step - checkpoints_->resumed_from()) * batch_size_;
+  return start_position_ + (step - checkpoints_->resumed_from()) * feed_.batch_size();
 }
 
-nn::Microbatch Trainer::microbatch(int64_t step, int64_t index) const {
-  const int64_t first_sample = index * micro_batch_size_;
-  const Sequences rows = samples_.sequences(position_after(step - 1) + first_sample, micro_batch_size_);
-  return {.inputs = {rows.inputs}, .targets = rows.targets, .first_sample = first_sample};
-}
-
-// Microbatch j of the step runs on replica j mod dp.
 Batch Trainer::batch(int64_t step) const {
-  Batch batch{.step = step,
-              .lr = learning_rate_.at(step),
-              .tokens = samples_.count_targets(position_after(step - 1), batch_size_)};
-  for (int64_t index = engine_->mesh().replica(); index < batch_size_ / micro_batch_size_;
-       index += options_.layout.dp) {
-    batch.microbatches.push_back(microbatch(step, index));
-  }
+  Batch batch = feed_.batch(position_after(step - 1), engine_->mesh());
+  batch.step = step;
+  batch.lr = learning_rate_.at(step);
   return batch;
 }
 
+bool Trainer::validates_after(int64_t step) const {
+  return validation_ && (step % validate_every_ == 0 || step == learning_rate_.steps);
+}
+
 bool Trainer::run(const std::function<void(const std::string&)>& on_step, const SmallFiles& companions) {
-  use_this_thread();
+  processor_.use_on_this_thread();
   const bool writes = engine_->mesh().rank == 0;
   int64_t step = checkpoints_->resumed_from();
   std::optional<LogFile> metrics = writes ? std::optional(open_metrics(out_, step)) : std::nullopt;
@@ -159,7 +146,9 @@ bool Trainer::run(const std::function<void(const std::string&)>& on_step, const 
   };
   for (std::optional<Batch> next = batch_after(step); next;) {
     const Batch current = *std::exchange(next, batch_after(++step));
-    const StepResult result = engine_->step(current, next ? &*next : nullptr);
+    const bool validates = validates_after(step);
+    StepResult result = engine_->step(current, next && !validates ? &*next : nullptr);
+    if (validates) result.metrics["val_loss"] = evaluate(*engine_, validation_.value(), step).loss();
     const std::string line = to_json(result);
     if (metrics) metrics->add(line);
     on_step(line);
@@ -178,18 +167,18 @@ bool Trainer::run(const std::function<void(const std::string&)>& on_step, const 
 }
 
 void Trainer::export_model(const std::filesystem::path& folder) {
-  use_this_thread();
+  processor_.use_on_this_thread();
   const ParameterValues weights = [this](const Parameter& parameter) {
     return engine_->state().gather(parameter);
   };
   if (engine_->mesh().rank == 0)
     return write_hf_folder(folder, folder_.config(), tensors_, options_.dtype, weights);
   for (const HfTensor& tensor : tensors_) tensor.fetch_parts(weights);
-  synchronize(device_);  // A GPU has only queued the sends, and this rank is about to exit.
+  synchronize(processor_.device);  // A GPU has only queued the sends, and this rank is about to exit.
 }
 
 std::map<std::string, at::Tensor> Trainer::first_gradients() {
-  use_this_thread();
+  processor_.use_on_this_thread();
   const Batch first = batch(checkpoints_->resumed_from() + 1);
   engine_->compute_gradients(first);
   std::map<std::string, at::Tensor> gradients;

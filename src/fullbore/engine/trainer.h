@@ -5,14 +5,15 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "fullbore/checkpoint/hf_folder.h"
 #include "fullbore/engine/checkpoints.h"
 #include "fullbore/engine/engine.h"
+#include "fullbore/engine/feed.h"
 #include "fullbore/engine/settings.h"
-#include "fullbore/io/samples.h"
 #include "fullbore/optim/learning_rate.h"
 
 namespace fullbore {
@@ -44,22 +45,20 @@ class Trainer {
 
  private:
   Batch batch(int64_t step) const;
-  nn::Microbatch microbatch(int64_t step, int64_t index) const;
   int64_t position_after(int64_t step) const;
-  void use_this_thread() const;
+  bool validates_after(int64_t step) const;
   void resume();
   void save(int64_t step, SmallFiles files, bool waits);
 
   Settings settings_;
   std::filesystem::path out_;
-  at::Device device_;
-  int threads_;
+  Processor processor_;
   HfFolder folder_;
   SampleOptions sampling_;
-  Samples samples_;
-  int64_t batch_size_;
-  int64_t micro_batch_size_;
+  Feed feed_;
   LearningRate learning_rate_;
+  std::optional<Feed> validation_;
+  int64_t validate_every_ = 0;
   EngineOptions options_;
   std::vector<HfTensor> tensors_;
   std::unique_ptr<Checkpoints> checkpoints_;

@@ -1,0 +1,92 @@
+"""What `train` and `eval` share: gathering the engine's files, and running it on one rank or many."""
+
+import math
+from typing import Any
+
+from fullbore import data, hub, signals, tokenizer
+from fullbore.ending import Ending
+from fullbore.errors import UserError
+from fullbore.job import Controls, Job
+from fullbore.launch import cluster, local
+from fullbore.launch.launchers import Launcher
+from fullbore.output import Output
+from fullbore.place import Place, take_cores
+from fullbore.progress import Display
+
+_DEFAULT_TIMEOUT = 600.0
+_AXES = ("pp", "dp", "tp")
+_DATA = ("data", "val_data")
+_NOT_FOR_THE_ENGINE = (
+    "tokenizer",
+    "field",
+    "overwrite",
+    "transport",
+    "timeout",
+    "device",
+    "threads",
+    "no_shuffle",
+)
+
+
+def run(given: dict[str, Any], output: Output | None, launcher: Launcher | None, display: Display) -> None:
+    """Returns if the job succeeds. `given` is what `options.gather` returns."""
+    if launcher and given.keys().isdisjoint(_AXES):
+        given = given | {"dp": launcher.place.size}
+    size = math.prod(given.get(axis, 1) for axis in _AXES)
+    if launcher and launcher.place.size != size:
+        raise UserError(
+            f"--pp x --dp x --tp is {size}, but the launcher started {launcher.place.size} ranks."
+        )
+    timeout = given.get("timeout", _DEFAULT_TIMEOUT)
+
+    if launcher:
+        cluster.join(launcher, given, timeout, lambda: _prepare(given, output, timeout, display), display)
+        return
+    job = _prepare(given, output, timeout, display)
+    ending = local.launch(job, size, display) if size > 1 else _work_alone(job, display)
+    if ending.code != 0:
+        raise ending
+
+
+def _prepare(given: dict[str, Any], output: Output | None, timeout: float, display: Display) -> Job:
+    """The quick checks come first, then downloading and tokenizing."""
+    sources = {key: data.find(given[key], display.say) for key in _DATA if key in given}
+    if output is not None:
+        names = [name for found in sources.values() for source in found for name in source.files]
+        output.check([*names, given["model"]])
+    once = "val_data" if output is not None else "data"
+    if any(source.weight is not None for source in sources.get(once, [])):
+        raise UserError(f"--{once.replace('_', '-')} takes no weights: each sample is evaluated once.")
+
+    chosen = tokenizer.named(given["tokenizer"]) if "tokenizer" in given else None
+    model = hub.find_model(given["model"])
+    files = chosen or tokenizer.of_model(given["model"], model)
+
+    settings = {key: value for key, value in given.items() if key not in _NOT_FOR_THE_ENGINE}
+    settings["model"] = str(model)
+    settings["shuffle"] = not given.get("no_shuffle", False)
+    origins: dict[str, str] = {}
+    for key, found in sources.items():
+        tokens = data.for_engine(found, files, given.get("field"), display.say)
+        settings[key] = tokens.setting
+        origins |= tokens.origins
+    return Job(
+        settings,
+        origins,
+        output,
+        companions=files.contents | hub.read_files(model, [hub.GENERATION_CONFIG]),
+        device=given.get("device"),
+        threads=given.get("threads"),
+        transport=given.get("transport", "auto"),
+        timeout=timeout,
+    )
+
+
+def _work_alone(job: Job, display: Display) -> Ending:
+    controls = Controls()
+    with signals.handled(controls, display.stopping, display.exit_now):
+        threads = take_cores(Place(), job.threads)
+        from fullbore import rank  # Imports torch, which takes seconds.
+        from fullbore.meeting import Meeting
+
+        return rank.work(job, Meeting.alone(), threads, controls, display.report)

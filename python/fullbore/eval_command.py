@@ -1,0 +1,57 @@
+"""`fullbore eval`: a model's loss and perplexity on some data."""
+
+import argparse
+import contextlib
+import json
+import math
+
+from fullbore import options
+from fullbore.options import OPTIONS, Option
+from fullbore.values import Integer, Switch
+
+_OPTIONS = [
+    OPTIONS["model"]._replace(help="a hub name, or a folder"),
+    OPTIONS["data"]._replace(help="files, folders or patterns of text or tokens"),
+    Option("samples", Integer(), "take only the first N sequences", "all"),
+    Option("json", Switch(), "print one JSON object, and nothing else"),
+    OPTIONS["tokenizer"]._replace(help="for text"),
+    *map(OPTIONS.__getitem__, ["field", "token_bytes", "seq_len", "pack"]),
+    OPTIONS["batch_size"]._replace(help="sequences at a time, over all ranks"),
+    *map(OPTIONS.__getitem__, ["micro_batch_size", "dtype", "pp", "dp", "tp", "sp", "ep"]),
+    OPTIONS["zero"]._replace(help="3 shards the weights; the others have nothing to shard here"),
+    *map(OPTIONS.__getitem__, ["device", "threads", "transport", "timeout"]),
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Takes a model's loss on each sample of the data once, on any layout."
+    options.add_flags(parser, _OPTIONS, required=("model", "data"))
+
+
+def run(args: argparse.Namespace) -> None:
+    from fullbore import dispatch  # These imports would slow down --help.
+    from fullbore.launch import launchers
+    from fullbore.progress import EvaluationDisplay
+
+    given = options.read_flags(args, _OPTIONS)
+    as_json = given.pop("json", False)
+    launcher = launchers.find()
+    leads = launcher is None or launcher.place.rank == 0
+    with contextlib.closing(EvaluationDisplay(quiet=as_json or not leads)) as display:
+        dispatch.run(given, None, launcher, display)
+    if leads:
+        _print(display.totals["loss"], display.totals["tokens"], display.totals["samples"], as_json=as_json)
+
+
+def _print(loss: float | None, tokens: int, samples: int, *, as_json: bool) -> None:
+    """The engine sends None for a loss that is not finite, and JSON has no other way to say so."""
+    perplexity = None
+    if loss is not None:
+        with contextlib.suppress(OverflowError):
+            perplexity = math.exp(loss)
+    if as_json:
+        print(json.dumps({"loss": loss, "perplexity": perplexity, "tokens": tokens, "samples": samples}))
+        return
+    print(f"Loss        {math.nan if loss is None else loss:.4f}")
+    print(f"Perplexity  {perplexity or math.inf:.2f}")
+    print(f"Tokens      {tokens:,} in {samples:,} sequences")
