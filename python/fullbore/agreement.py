@@ -48,6 +48,14 @@ def of_inputs(given: dict[str, Any], job: Job) -> Facts:
     return facts
 
 
+def of_description(description: dict[str, Any]) -> Facts:
+    """What only the engine can tell: defaults, which depend on the device, and what it makes of the data."""
+    facts = of_options(description["settings"])
+    if "inputs" in description:
+        return {"the weights, masks or documents of --data": description["inputs"]["data"]} | facts
+    return facts
+
+
 def require(facts_by_rank: Sequence[Facts]) -> None:
     differences = []
     for name in dict.fromkeys(name for facts in facts_by_rank for name in facts):
@@ -72,18 +80,18 @@ def _of_config(path: Path) -> Facts:
 
 def _fingerprints(paths: Sequence[Path]) -> list[str]:
     """Files that are too large to read at each start are sampled at even distances."""
-    blocks = max(2, _BYTES_COMPARED // _BLOCK_BYTES // max(1, len(paths)))
-    return [_fingerprint(path, blocks) for path in paths]
+    return [_fingerprint(path, max(1, _BYTES_COMPARED // len(paths))) for path in paths]
 
 
-def _fingerprint(path: Path, blocks: int) -> str:
+def _fingerprint(path: Path, most_bytes: int) -> str:
+    block = min(_BLOCK_BYTES, most_bytes)
     digest = hashlib.sha256()
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
-            for start in range(0, size, max(_BLOCK_BYTES, size // blocks)):
+            for start in range(0, size, max(block, size * block // most_bytes)):
                 file.seek(start)
-                digest.update(file.read(_BLOCK_BYTES))
+                digest.update(file.read(block))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from None
     return f"{size} bytes with digest {digest.hexdigest()[:12]}"

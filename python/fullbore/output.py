@@ -22,6 +22,7 @@ class Output:
     folder: Path
     overwrite: bool = False
     resume: bool = False
+    restarted: bool = False  # By a launcher, and not by the user.
 
     @property
     def model(self) -> Path:
@@ -54,6 +55,11 @@ class Output:
         if self.resume and self.overwrite:
             raise UserError(
                 "--resume goes on with the run in --out, and --overwrite removes it. Give only one."
+            )
+        if self.overwrite and self.restarted and any(self.checkpoints.glob("*/manifest.json")):
+            raise UserError(
+                f"the launcher has restarted this job, and --overwrite would remove {self.checkpoints}. "
+                "Give --resume in its place."
             )
         nearest = next(path for path in (self.folder, *self.folder.parents) if os.path.lexists(path))
         if not nearest.is_dir():

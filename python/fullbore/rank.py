@@ -53,8 +53,7 @@ class _Rank:
         settings = self.job.settings | {"device": self.groups.device, "threads": self._threads}
         native = kind(json.dumps(settings), self.meeting.place.rank, self.meeting.place.size, self._connect)
         description = json.loads(native.describe())
-        # Defaults depend on the device, which may differ between ranks.
-        agreement.require(self.meeting.gather("loaded", agreement.of_options(description["settings"])))
+        agreement.require(self.meeting.gather("loaded", agreement.of_description(description)))
         description["warnings"] = [*map(self.job.with_users_names, description["warnings"])]
         description["transport"] = " and ".join(sorted(self.groups.transports_used, reverse=True))
         return native, description

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from fullbore import export_command
+from fullbore import _native, export_command
 from fullbore.errors import RunError, UserError
 from reference import five_steps, make_model
 from threads import on_ranks, train, train_until
@@ -24,6 +24,8 @@ FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint-v1"
 TOKENIZER = {"tokenizer.json": b"\xff\x00 any bytes"}
 STEPS = 8
 BREAK = 5  # In the middle of the second epoch.
+# With no rate, and betas that round to 1, a step leaves masters and moments as they are.
+STILL = {"lr": 0, "betas": [1 - 2**-53] * 2, "clip": 1e-30, "save_every": 1}
 
 
 @pytest.fixture(scope="module")
@@ -76,12 +78,23 @@ def export(source, out, *flags):
     return load_file(out / "model.safetensors")
 
 
-def read_field(folder, field):
+def read_field(folder, field, load=load_file):
     """The reader that the manual gives."""
     manual = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
     names = {}
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1].replace(".master", f".{field}"), names)
+    names["load_file"] = load
     return names["read_masters"](folder)
+
+
+def load_decoded(part):
+    """With 8-bit moments turned into fp32, as the manual says."""
+    tensors = load_file(part)
+    for name in [name for name, tensor in tensors.items() if tensor.dtype == torch.uint8]:
+        codes = tensors[name]
+        root = (codes & 127) * tensors[f"{name}_scales"].repeat_interleave(128)[: len(codes)]
+        tensors[name] = torch.where(codes > 127, -1, 1) * root ** (2 if name.endswith("first") else 4)
+    return tensors
 
 
 def assert_same_tensors(found, expected):
@@ -136,6 +149,13 @@ def test_saving_and_resuming_change_no_bit_in_any_layout(tmp_path, settings, lay
     resume(tmp_path / "run", save_every=1, **settings).assert_same_bits(unbroken)
 
 
+def test_experts_resume_with_the_bits_of_an_unbroken_run(tmp_path, settings_of):
+    layout = {"pp": 2, "dp": 2, "ep": 2, "zero": 3}
+    settings = settings_of("mixtral") | layout | {"dtype": "bf16", "moments": "8bit", "balance_loss": 0.1}
+    stop_early(tmp_path / "run", **settings)
+    resume(tmp_path / "run", **settings).assert_same_bits(train(tmp_path / "unbroken", **settings))
+
+
 @pytest.mark.parametrize(("dtype", "moments"), [("fp32", "fp32"), ("bf16", "8bit"), ("fp16", "bf16")])
 @pytest.mark.parametrize(
     ("before", "after"),
@@ -153,20 +173,30 @@ def test_a_reproducible_run_resumes_on_another_layout(tmp_path, settings, before
     resume(tmp_path / "run", **settings | after).assert_same_bits(unbroken)
 
 
-@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 4), (4, 1)])
-@pytest.mark.parametrize("name", ["llama-tied", "gpt2"])
-def test_another_tp_carries_the_state_exactly(tmp_path, settings_of, name, before, after):
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        *(
+            (name, {"tp": before}, {"tp": after})
+            for name in ("llama-tied", "gpt2")
+            for before, after in [(1, 2), (2, 4), (4, 1)]
+        ),
+        ("mixtral", {"dp": 2, "ep": 2, "tp": 2}, {"pp": 2}),
+        ("qwen3-moe", {"tp": 2, "sp": True}, {"dp": 4, "ep": 4, "zero": 1}),
+        ("qwen3-moe", {"dp": 4, "ep": 2, "zero": 3}, {"dp": 2, "ep": 2, "tp": 2}),
+    ],
+    ids=str,
+)
+def test_another_tp_or_ep_carries_the_state_exactly(tmp_path, settings_of, name, before, after):
     settings = settings_of(name) | {"dropout": 0}
     unbroken = train(tmp_path / "unbroken", **settings)
-    stop_early(tmp_path / "run", tp=before, **settings)
+    stop_early(tmp_path / "run", **settings | before)
     shutil.copytree(tmp_path / "run", tmp_path / "still")
-    resumed = resume(tmp_path / "run", tp=after, **settings)
+    resumed = resume(tmp_path / "run", **settings | after)
     assert resumed.column("loss") == pytest.approx(unbroken.column("loss"), abs=1e-5)
     assert resumed.column("grad_norm") == pytest.approx(unbroken.column("grad_norm"), rel=1e-4)
 
-    # With no rate, and betas that round to 1, a step leaves masters and moments as they are.
-    still = {"lr": 0, "betas": [1 - 2**-53] * 2, "clip": 1e-30, "steps": BREAK + 1, "save_every": 1}
-    resume(tmp_path / "still", tp=after, **settings | still)
+    resume(tmp_path / "still", **settings | after | STILL | {"steps": BREAK + 1})
     for field in ("master", "first", "second"):
         loaded, saved = (read_field(folder_of(tmp_path / "still", at), field) for at in (BREAK + 1, BREAK))
         assert_same_tensors(loaded, saved)
@@ -178,6 +208,9 @@ def test_precision_may_change(tmp_path, settings):
     resumed = resume(tmp_path / "run", **settings | {"dtype": "bf16", "moments": "bf16"})
     assert resumed.column("loss") == pytest.approx(unbroken.column("loss"), abs=0.02)
     assert resumed.column("loss_scale")[BREAK - 1 : BREAK + 1] == [256, 1]
+    assert resumed.description["warnings"] == [
+        "The run goes on with other settings: --dtype is bf16, but was fp16; --moments is bf16, but was 8bit."
+    ]
 
 
 def test_another_batch_size_goes_on_from_the_next_sample(tmp_path, settings):
@@ -226,12 +259,23 @@ def test_damage_is_named_and_the_checkpoint_before_is_used(tmp_path, settings, h
 
     flip_a_byte(folder_of(tmp_path, STEPS) / "files/config.json")
     export(tmp_path, tmp_path / "exported")
-    assert re.search("step 6 in .* warning: .*config.json does not match", " ".join(capsys.readouterr()))
+    said, warned = capsys.readouterr()
+    assert said.startswith("Saved the model of step 6 in ")
+    assert re.fullmatch(r"fullbore: warning: .*config\.json does not match its checksum\.\n", warned)
 
     harm(folder_of(tmp_path, 6) / part.name)
     with pytest.raises(UserError, match="No checkpoint is whole"):
         resume(tmp_path, **settings)
     assert steps_in_metrics(tmp_path) == list(range(1, STEPS + 1))
+
+
+def test_nothing_stays_of_a_checkpoint_that_only_one_rank_finds_damaged(tmp_path, settings):
+    settings = settings | {"pp": 2, "save_every": 100}
+    stop_early(tmp_path, **settings)
+    resume(tmp_path, **settings | {"dtype": "fp16", "loss_scale": 64})
+    flip_a_byte(folder_of(tmp_path, STEPS) / "rank-00001.safetensors")
+    resumed = resume(tmp_path, **settings | {"dtype": "fp16", "loss_scale": 256})
+    assert resumed.column("loss_scale")[BREAK] == 256
 
 
 def test_a_full_disk_ends_every_rank_and_loses_nothing(tmp_path, settings):
@@ -287,6 +331,39 @@ def test_another_model_is_refused_by_name(tmp_path, stopped, settings, changes, 
         resume(stopped, **settings | {"model": tmp_path})
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_experts": 8}, "number of experts is 8, but was 10"),
+        ({"num_experts_per_tok": 2}, "number of experts for a token is 2, but was 3"),
+        ({"norm_topk_prob": True}, "renormalizing"),
+        ({"mlp_only_layers": [0]}, "layers with experts"),
+    ],
+)
+def test_other_experts_are_refused_by_name(tmp_path, settings_of, changes, message):
+    stop_early(tmp_path / "run", **settings_of("qwen3-moe"))
+    make_model("qwen3-moe", num_hidden_layers=2, **changes).config.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=f"--model.*{message}"):
+        resume(tmp_path / "run", **settings_of("qwen3-moe") | {"model": tmp_path})
+
+
+def test_other_weights_are_refused_although_the_model_may_come_in_shards_or_without_any(
+    tmp_path, stopped, settings
+):
+    out = shutil.copytree(stopped, tmp_path / "run")
+    model = make_model("llama-tied", num_hidden_layers=2)
+    model.config.save_pretrained(tmp_path / "bare")
+    model.save_pretrained(tmp_path / "shards", max_shard_size="50kB")
+    resume(out, **settings | {"model": tmp_path / "bare", "save_every": 100})
+    resume(out, STEPS, **settings | {"model": tmp_path / "shards"})
+
+    weights = load_file(settings["model"] / "model.safetensors")
+    weights["model.layers.1.self_attn.v_proj.weight"] *= 1.01
+    save_file(weights, tmp_path / "bare/model.safetensors")
+    with pytest.raises(UserError, match="--model is another model, whose weights"):
+        resume(out, **settings | {"model": tmp_path / "bare"})
+
+
 def test_contents_count_and_paths_do_not(tmp_path, stopped, settings):
     out = shutil.copytree(stopped, tmp_path / "run")
     shutil.copy(settings["model"] / "config.json", tmp_path)
@@ -305,6 +382,7 @@ def test_contents_count_and_paths_do_not(tmp_path, stopped, settings):
         ("llama-yarn", {"dtype": "bf16", "pp": 2, "dp": 2, "zero": 3}),
         ("gpt2", {"dtype": "fp16", "tp": 2}),
         ("qwen3", {"dtype": "fp32"}),
+        ("mixtral", {"dtype": "bf16", "dp": 2, "ep": 2, "tp": 2}),
     ],
 )
 def test_an_export_equals_the_runs_own(tmp_path, settings_of, name, changes):
@@ -335,6 +413,11 @@ def test_a_failed_export_leaves_nothing_and_removes_nothing(tmp_path, stopped):
         export(copy, tmp_path / "model")
     assert list(tmp_path.iterdir()) == [copy]
 
+    # What SIGKILL would leave must not pass for an untrained model.
+    with pytest.raises(UserError):
+        _native.export_checkpoint(str(copy), str(tmp_path / "model"))
+    assert [path.name for path in (tmp_path / "model").iterdir()] == ["tokenizer.json"]
+
 
 def test_checksums_are_as_the_manual_says(stopped):
     folder = folder_of(stopped, BREAK)
@@ -350,16 +433,29 @@ def test_checksums_are_as_the_manual_says(stopped):
         assert part["regions"][int(index)]["crc32"][field] == zlib.crc32(tensor.numpy().tobytes())
 
 
-def test_format_version_1_still_resumes_and_exports(tmp_path, device):
-    """The fixture is step 3 of a run at tp 2 that went on to step 6. It must never be written again."""
-    out = shutil.copytree(FIXTURE, tmp_path / "run")
-    folder = folder_of(out, 3)
-    unbroken = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    assert_same_tensors(export(out, tmp_path / "model", "--dtype", "fp32"), read_field(folder, "master"))
+@pytest.fixture
+def version_1(tmp_path, device):
+    """Settings that resume a copy of the fixture, which is step 3 of a run at dp 2 and tp 2 that went on to
+    step 6. It stands for the checkpoints that users have, and must never be written again.
+    """
+    copy = shutil.copytree(FIXTURE, tmp_path / "fixture")
+    places = {"out": copy, "model": copy / "start", "data": [copy / "tokens.npy"], "device": device}
+    batch = {"steps": 6, "seq_len": 8, "batch_size": 4, "lr": 0.02, "lr_schedule": "constant"}
+    return places | batch | {"dtype": "fp16", "moments": "8bit"}
 
-    np.save(tmp_path / "tokens.npy", np.arange(400, dtype=np.uint16) ** 2 % 31)
-    places = {"model": folder / "files", "data": [tmp_path / "tokens.npy"], "device": device}
-    settings = {"steps": 6, "seq_len": 8, "batch_size": 4, "lr": 0.02, "lr_schedule": "constant"}
-    resumed = resume(out, 3, dtype="fp16", moments="8bit", warmup_steps=0, **settings | places)
-    assert resumed.column("loss") == pytest.approx([line["loss"] for line in unbroken], abs=5e-3)
+
+def test_format_version_1_still_resumes(version_1):
+    unbroken = [json.loads(line)["loss"] for line in (FIXTURE / "metrics.jsonl").read_text().splitlines()]
+    resumed = resume(step=3, **version_1)
+    assert resumed.description["warnings"] == []
+    assert resumed.column("loss") == pytest.approx(unbroken, abs=5e-3)
     assert resumed.column("loss_scale") == [1024] * 6
+
+
+def test_format_version_1_means_what_the_manual_says(tmp_path, version_1):
+    saved = folder_of(FIXTURE, 3)
+    assert_same_tensors(export(saved, tmp_path / "model", "--dtype", "fp32"), read_field(saved, "master"))
+    resume(step=3, **version_1 | STILL | {"moments": "fp32", "steps": 4})
+    for field in ("first", "second"):
+        loaded = read_field(folder_of(version_1["out"], 4), field)
+        torch.testing.assert_close(loaded, read_field(saved, field, load_decoded), rtol=1e-6, atol=0)

@@ -74,14 +74,20 @@ def on_both_hosts(hosts, start):
     return run
 
 
-def test_two_hosts_give_the_bits_of_one(on_both_hosts, train_words, inputs):
-    settings = {"pp": 2, "dp": 2, "steps": 6, "device": "cpu"}
-    agents = on_both_hosts(train_words(**settings), ranks_each=2)
-    one_host = threads.train(Path("one"), model=inputs["model"], data=[inputs["data"]], **settings)
+def test_two_hosts_go_on_from_the_checkpoint_of_one_and_give_its_bits(on_both_hosts, train_words, inputs):
+    settings = {"pp": 2, "dp": 2, "steps": 8, "device": "cpu"}
+    files = {"model": inputs["model"], "data": [inputs["data"]]}
+    threads.train_until(Path("run"), 2, **files, **settings)
+    agents = on_both_hosts(train_words(resume=True, save_every=3, **settings), ranks_each=2)
+    one_host = threads.train(Path("one"), **files, **settings)
     for agent in agents:
         assert (agent.wait(), agent.messages) == (0, []), agent.stderr
     assert Path("stdout").read_text().count("pp 2 x dp 2 over shm and gloo") == 1
     threads.Run.read(Path("run")).assert_same_bits(one_host)
+    shutil.rmtree("run/checkpoints/step-00000008")
+    back = threads.train(Path("run"), resume=True, **files, **settings)
+    assert back.description["resumed_from"] == 6
+    back.assert_same_bits(one_host)
 
 
 def test_a_cut_link_ends_both_hosts(hosts, on_both_hosts, train_words):

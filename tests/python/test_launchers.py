@@ -6,8 +6,10 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import threads
 from conftest import TINY_LLAMA
 from fullbore import UserError, agreement, devices, hosts
 from fullbore.job import Job
@@ -161,3 +163,15 @@ def test_ranks_must_agree_on_contents_and_not_on_names():
     assert disagreement(usual, facts("copy")).startswith(
         "config.json's hidden_size (32 on rank 0, 64 on rank 1) and on the model's model.safetensors (none on"
     )
+
+
+def test_ranks_must_agree_on_the_weights_of_a_blend(inputs):
+    np.save("other.npy", np.load("tokens.npy")[::-1])
+
+    def blend(weight):
+        data = [{"files": ["tokens.npy"], "weight": 1}, {"files": ["other.npy"], "weight": weight}]
+        (description,) = threads.on_ranks(inputs | {"data": data}, lambda trainer: trainer.describe())
+        return agreement.of_description(json.loads(description))
+
+    agreement.require([blend(2), blend(2)])
+    assert disagreement(blend(2), blend(3)).startswith("the weights, masks or documents of --data (")

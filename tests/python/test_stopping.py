@@ -1,5 +1,6 @@
 """Signals, kills and --resume, as a user meets them."""
 
+import json
 import os
 import random
 import re
@@ -126,6 +127,40 @@ def test_checkpoints_are_a_run(train):
     assert "Give only one" in train(resume=True, overwrite=True).mistake()
     assert train(overwrite=True).code == 0
     assert sorted(os.listdir("run")) == ["loss.svg", "metrics.jsonl", "model", "tensorboard"]
+
+
+@pytest.mark.parametrize("count", ["TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"])
+def test_a_launchers_restart_does_not_overwrite_checkpoints(train, monkeypatch, count):
+    monkeypatch.setenv(count, "1")
+    assert train(save_every=1, overwrite=True).code == 0
+    assert "has restarted this job" in train(save_every=1, overwrite=True).mistake()
+    assert len(os.listdir("run/checkpoints")) == 2
+
+
+def test_a_blend_of_text_and_instructions_resumes_and_no_other_does(command, train_words):
+    records = [{"prompt": f"{n}+{n}=", "completion": str(2 * n)} for n in range(60)]
+    Path("sums.jsonl").write_text("\n".join(map(json.dumps, records)))
+
+    def train(weight=3, **changes):
+        steady = {"lr_schedule": "constant", "warmup_steps": 0, "save_every": 100, "tokenizer": "bytes"}
+        words = train_words(data="text.txt@1", resume=True, **steady | changes)
+        return command(*words, f"--data=sums.jsonl@{weight}")
+
+    assert train(steps=3).code == 0
+    assert "its weights" in train(steps=6, weight=2).mistake()
+    assert "--pack" in train(steps=6, pack="documents").mistake()
+    assert "step 3" in train(steps=6).stdout
+    assert train(steps=6, out="unbroken").code == 0
+    assert column("loss") == column("loss", "unbroken")
+
+
+def test_an_interrupted_export_leaves_nothing(train, start):
+    train(save_every=1)
+    job = start(*FULLBORE, "export", "run", "--out", "exported")
+    job.wait_until(lambda: "libc10" in Path(f"/proc/{job.pid}/maps").read_text())
+    job.popen.terminate()
+    assert (job.wait(), job.messages) == (143, ["fullbore: interrupted"])
+    assert not Path("exported").exists()
 
 
 def test_resuming_a_finished_run_changes_nothing_and_its_checkpoint_can_be_exported(train, command):

@@ -37,6 +37,11 @@ def find() -> Launcher | None:
     return None
 
 
+def is_restart() -> bool:
+    """Whether torchrun or Slurm has run this very command before."""
+    return _number("TORCHELASTIC_RESTART_COUNT") + _number("SLURM_RESTART_COUNT") > 0
+
+
 def first_host(node_list: str) -> str:
     """Of a list in Slurm's notation, such as rack[1-2]-node[03,07-09],login."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", node_list).partition(",")[0]

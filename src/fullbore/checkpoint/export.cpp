@@ -6,6 +6,7 @@
 
 #include "fullbore/base/fields.h"
 #include "fullbore/base/files.h"
+#include "fullbore/base/run_files.h"
 #include "fullbore/checkpoint/folders.h"
 #include "fullbore/checkpoint/hf_folder.h"
 
@@ -52,12 +53,13 @@ void export_checkpoint(CheckpointReader& checkpoint, const std::filesystem::path
   const HfConfig config = saved_config(checkpoint);
   const at::ScalarType type = dtype ? *dtype : training_dtype(checkpoint);
   const nn::Model model = make_decoder(config.decoder());
-  write_hf_folder(
-      folder, config, hf_tensors(nn::parameters_of(model), config.naming()), type,
-      [&](const Parameter& parameter) { return read_weight(checkpoint, parameter.spec(), type); });
+  make_folder(folder);
   for (const auto& [name, contents] : checkpoint.files()) {
     if (name != kSavedConfig) write_text(folder / name, contents);
   }
+  write_hf_folder(
+      folder, config, hf_tensors(nn::parameters_of(model), config.naming()), type,
+      [&](const Parameter& parameter) { return read_weight(checkpoint, parameter.spec(), type); });
 }
 
 }  // namespace fullbore

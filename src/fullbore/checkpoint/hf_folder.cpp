@@ -6,6 +6,7 @@
 #include "fullbore/base/error.h"
 #include "fullbore/base/files.h"
 #include "fullbore/base/run_files.h"
+#include "fullbore/checkpoint/checksum.h"
 
 namespace fullbore {
 namespace {
@@ -78,6 +79,15 @@ at::Tensor HfFolder::read(const Place& place) const {
   return expert.chunk(place.fused->parts)[place.fused->part];
 }
 
+uint32_t HfFolder::fingerprint() const {
+  uint32_t sum = 0;
+  for (const auto& [bare, info] : stored_) {
+    const RowRange middle{.first = info.shape.at(0) / 2, .count = 1};
+    sum += checksum(bytes_of(weights_.value().read(info.name, middle).to(at::kFloat)));
+  }
+  return sum;
+}
+
 ParameterValues HfFolder::reader(const std::vector<HfTensor>& tensors) const {
   struct Source {
     Place place;
@@ -106,8 +116,6 @@ void write_hf_folder(const std::filesystem::path& path, const HfConfig& config,
                      const std::vector<HfTensor>& tensors, at::ScalarType dtype,
                      const ParameterValues& values) {
   make_folder(path);
-  write_text(path / kConfigFile, config.exported(dtype).dump(2) + "\n");
-
   std::vector<TensorInfo> infos;
   infos.reserve(tensors.size());
   for (const HfTensor& tensor : tensors) infos.push_back({tensor.name, dtype, tensor.shape()});
@@ -115,6 +123,7 @@ void write_hf_folder(const std::filesystem::path& path, const HfConfig& config,
     const HfTensor& tensor = *next++;
     return tensor.join(tensor.fetch_parts(values));
   });
+  write_text(path / kConfigFile, config.exported(dtype).dump(2) + "\n");
 }
 
 }  // namespace fullbore

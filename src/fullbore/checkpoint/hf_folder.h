@@ -24,6 +24,10 @@ class HfFolder {
   bool has_weights() const { return weights_.has_value(); }
   const std::vector<std::string>& warnings() const { return warnings_; }
 
+  // Tells these weights from others of the same shapes, however the files are cut. It reads the middle row of
+  // each tensor. Checkpoints store it, so it must never change for the same weights.
+  uint32_t fingerprint() const;
+
   // Checks that the files hold exactly these tensors, and returns what reads one parameter when it is asked
   // for.
   ParameterValues reader(const std::vector<HfTensor>& tensors) const;
@@ -46,7 +50,8 @@ class HfFolder {
   std::vector<std::string> warnings_;
 };
 
-// Writes config.json and the weights, asking for one parameter at a time, in the order of `tensors`.
+// Writes the weights, asking for one parameter at a time, in the order of `tensors`. config.json comes last,
+// since a folder with nothing else would pass for an untrained model.
 void write_hf_folder(const std::filesystem::path& path, const HfConfig& config,
                      const std::vector<HfTensor>& tensors, at::ScalarType dtype,
                      const ParameterValues& values);

@@ -18,14 +18,18 @@ Checkpoints::Checkpoints(CheckpointOptions options, const EngineOptions& engine,
   if (options_.resume) candidates_ = list_checkpoints(options_.root, team_);
 }
 
-void Checkpoints::resume(Engine& engine, const std::function<void(const CheckpointReader&)>& accept) {
+Json Checkpoints::resume(Engine& engine, const std::function<void(const CheckpointReader&)>& accept) {
+  Json run;
   warnings_ = load_first_whole(candidates_, team_, [&](CheckpointReader& checkpoint) {
     accept(checkpoint);
     for (const Region& region : engine.state().regions(State::Purpose::Load))
       engine.state().write(region, checkpoint.read(region, moments_));
-    engine.restore_progress(checkpoint.run().at("progress"));
+    run = checkpoint.run();
     resumed_from_ = checkpoint.step();
   });
+  // Not before now, or a loss scale could stay on those ranks that found a later checkpoint whole.
+  engine.restore_progress(run.at("progress"));
+  return run;
 }
 
 void Checkpoints::save(Engine& engine, int64_t step, Json run, SmallFiles files) {

@@ -28,8 +28,9 @@ class Checkpoints {
   Checkpoints(CheckpointOptions options, const EngineOptions& engine, const World& world);
 
   bool has_one_to_resume() const { return !candidates_.empty(); }
-  // Loads the newest that is whole. `accept` sees each before its state is read, and may refuse it.
-  void resume(Engine& engine, const std::function<void(const CheckpointReader&)>& accept);
+  // Loads the newest that is whole, and returns the `run` that it was saved with. `accept` sees each before
+  // its state is read, and may refuse it.
+  Json resume(Engine& engine, const std::function<void(const CheckpointReader&)>& accept);
   int64_t resumed_from() const { return resumed_from_; }
   const std::vector<std::string>& warnings() const { return warnings_; }
 

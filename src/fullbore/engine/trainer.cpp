@@ -56,6 +56,7 @@ Trainer::Trainer(Json settings, World world)
   const ParameterValues weights = folder_.has_weights() ? folder_.reader(tensors_) : nullptr;
 
   processor_.use_on_this_thread();
+  inputs_ = identify_inputs(folder_, feed_.samples(), sampling_);
   checkpoints_ = std::make_unique<Checkpoints>(std::move(checkpoints), options_, world);
   options_.initializes = !checkpoints_->has_one_to_resume();
   engine_ = std::make_unique<Engine>(std::move(model), feed_.typical(), options_, std::move(world), weights);
@@ -63,22 +64,21 @@ Trainer::Trainer(Json settings, World world)
 }
 
 void Trainer::resume() {
-  data_identity_ = identify_data(feed_.samples(), sampling_);
-  checkpoints_->resume(*engine_, [this](const CheckpointReader& checkpoint) {
-    require_same_model(folder_.config().decoder(), checkpoint);
-    require_same_data(data_identity_, checkpoint.run().at("data"), checkpoint.folder());
+  const Json run = checkpoints_->resume(*engine_, [this](const CheckpointReader& checkpoint) {
+    require_same_run(folder_.config().decoder(), inputs_, checkpoint);
     FULLBORE_REQUIRE(checkpoint.step() <= learning_rate_.steps, "--steps is ", learning_rate_.steps, ", but ",
                      checkpoint.folder().string(), " has reached step ", checkpoint.step(),
                      ". Raise --steps, or take its model with `fullbore export`.");
-    start_position_ = checkpoint.run().at("position");
   });
+  inputs_ = run.at("inputs");  // With the first weights, which this model may lack.
+  start_position_ = run.at("position");
+  changes_ = describe_changes(settings_.resolved(), run.at("settings"));
 }
 
 void Trainer::save(int64_t step, SmallFiles files, bool waits) {
   saving_step_ = step;
-  if (data_identity_.is_null()) data_identity_ = identify_data(feed_.samples(), sampling_);
   files[kSavedConfig] = folder_.config().exported(options_.dtype).dump(2) + "\n";
-  Json run{{"settings", settings_.resolved()}, {"data", data_identity_}, {"position", position_after(step)}};
+  Json run{{"settings", settings_.resolved()}, {"inputs", inputs_}, {"position", position_after(step)}};
   checkpoints_->save(*engine_, step, std::move(run), std::move(files));
   if (waits) checkpoints_->finish();
   saving_step_ = 0;
@@ -103,6 +103,7 @@ std::string Trainer::describe() const {
   std::ranges::copy(feed_.samples().warnings(), std::back_inserter(warnings));
   if (validation_) std::ranges::copy(validation_->samples().warnings(), std::back_inserter(warnings));
   std::ranges::copy(checkpoints_->warnings(), std::back_inserter(warnings));
+  if (changes_) warnings.push_back(*changes_);
   if (const int64_t context = folder_.config().decoder().context; sampling_.seq_len > context) {
     warnings.push_back(
         cat("--seq-len ", sampling_.seq_len, " is past the model's context of ", context, "."));
@@ -114,6 +115,7 @@ std::string Trainer::describe() const {
               {"parameters", parameters},
               {"samples", feed_.samples().size()},
               {"tokens", feed_.samples().tokens()},
+              {"inputs", inputs_},
               {"blocks_by_rank", blocks_by_rank},
               {"warnings", warnings},
               {"resumed_from", checkpoints_->resumed_from()}}

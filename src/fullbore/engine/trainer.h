@@ -25,8 +25,8 @@ class Trainer {
   // Checks and loads everything, and writes nothing. See Settings.
   Trainer(Json settings, World world);
 
-  // As JSON: the settings with their defaults, the sizes of model and data, the blocks of each rank, the
-  // step that was resumed from, and warnings.
+  // As JSON: the settings with their defaults, the sizes and fingerprints of model and data, the blocks of
+  // each rank, the step that was resumed from, and warnings.
   std::string describe() const;
 
   // Passes on each line of metrics.jsonl. True if it reached the last step, and false if it stopped on
@@ -64,7 +64,8 @@ class Trainer {
   std::unique_ptr<Checkpoints> checkpoints_;
   std::unique_ptr<Engine> engine_;
 
-  Json data_identity_;          // Once a checkpoint has needed it.
+  Json inputs_;  // These two are described in same_run.h.
+  std::optional<std::string> changes_;
   int64_t start_position_ = 0;  // The samples that were taken before this process's first step.
   std::atomic<int64_t> saving_step_ = 0;
 };
