@@ -6,10 +6,12 @@ option(FULLBORE_TESTS "Build the C++ tests" OFF)
 option(FULLBORE_BENCHMARKS "Build the C++ benchmarks" OFF)
 # Each file that includes torch pays seconds for its templates, precompiled or not.
 option(FULLBORE_UNITY "Compile each folder that uses torch as one file" ON)
+set(FULLBORE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for where torch and nvcc allow")
 set(FULLBORE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 include(cmake/Compiler.cmake)
 include(cmake/Torch.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(src/fullbore)

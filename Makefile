@@ -8,9 +8,9 @@ LIBRARIES := libhwy-dev nlohmann-json3-dev libgtest-dev libgmock-dev libbenchmar
 LAUNCH_TOOLS := iproute2 openmpi-bin mpich
 INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings wheel.cmake=false \
 	--config-settings editable.mode=inplace --editable
-CPP_FILES = $(shell find src tests benchmarks examples python/bindings -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find src tests benchmarks examples python/bindings -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test test-slow soak lint format sanitize fuzz check-install gpu-deps gpu-check clean
+.PHONY: build demo test test-slow soak lint format sanitize fuzz check-install cuda-check gpu-deps gpu-check clean
 .PHONY: bench bench-zero bench-tensor bench-overlap bench-offload bench-optimizer bench-schedules
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
@@ -111,10 +111,26 @@ build/dev/build.ninja: CMakePresets.json | .venv/.installed
 	$(WITH_TOOLS) cmake --preset dev
 	@touch $@
 
+# A machine with nvcc and no GPU
+
+# PyPI's builds have CUDA. A local label, as in 2.13.0+cpu, keeps === from matching.
+CUDA_TORCH ?= torch===2.14.1
+CUDA_VENV := build/cuda-venv
+IN_CUDA_VENV := PATH="$(CURDIR)/$(CUDA_VENV)/bin:$$PATH"
+
+cuda-check:
+	tools/create_venv.sh $(PYTHON) $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet --no-compile numpy $(CUDA_TORCH)
+	@tools/system_packages.sh $(LIBRARIES) ccache || echo "CMake will fetch the libraries that it cannot find."
+	$(IN_CUDA_VENV) cmake --preset cuda
+	$(IN_CUDA_VENV) cmake --build --preset cuda
+	$(IN_CUDA_VENV) ctest --preset cuda
+
 # A machine with a GPU, its own Python and torch, and no network
 
 DEVICE ?= cuda
 GPU_PYTHON_PACKAGES ?=
+CUDA_KERNELS ?= $(if $(filter cpu,$(DEVICE)),OFF,ON)
 # PyTorch in bf16 takes minutes a step on a CPU without bf16 products.
 CONTESTANTS := fullbore-1,fullbore-1-bf16,torch-eager$(if $(filter cuda,$(DEVICE)),-bf16)
 ON_DEVICE := FULLBORE_TEST_DEVICE=$(DEVICE) PYTHONPATH="$(CURDIR)/python:$(CURDIR)/.deps/python" PYTHONUNBUFFERED=1
@@ -127,7 +143,7 @@ gpu-deps:
 	@du -sh .deps
 
 gpu-check:
-	cmake --preset gpu -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+	cmake --preset gpu -DFULLBORE_CUDA=$(CUDA_KERNELS) -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 	cmake --build --preset gpu
 	$(ON_DEVICE) ctest --preset gpu --parallel 4
 	$(ON_DEVICE) $(PYTHON) -m pytest $$($(PYTHON) -c 'import xdist; print("--numprocesses=auto --maxprocesses=6")' 2> /dev/null)

@@ -30,6 +30,15 @@ else()
   add_dependencies(fullbore hwy)
 endif()
 
+# CUDA's runtime goes along too, so that the package needs no toolkit.
+if(WITH_CUDA_KERNELS)
+  set(third_party_libraries ${CMAKE_INSTALL_LIBDIR}/fullbore)
+  file(REAL_PATH ${cuda_runtime} cuda_runtime_file)
+  install(FILES ${cuda_runtime_file} DESTINATION ${third_party_libraries} RENAME libcudart_static.a COMPONENT library)
+  target_link_libraries(fullbore INTERFACE
+    $<INSTALL_INTERFACE:$<INSTALL_PREFIX>/${third_party_libraries}/libcudart_static.a> ${CMAKE_DL_LIBS} rt)
+endif()
+
 file(READ python/fullbore/__init__.py python_package)
 string(REGEX MATCH "__version__ = \"([0-9.]*[0-9])" match "${python_package}")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS python/fullbore/__init__.py)
@@ -43,4 +52,4 @@ install(FILES cmake/Torch.cmake ${PROJECT_BINARY_DIR}/package/FullboreConfig.cma
               ${PROJECT_BINARY_DIR}/package/FullboreConfigVersion.cmake
         DESTINATION ${package_destination} COMPONENT library)
 install(DIRECTORY src/fullbore TYPE INCLUDE COMPONENT library
-        FILES_MATCHING PATTERN *.h PATTERN cpu EXCLUDE PATTERN reference EXCLUDE)
+        FILES_MATCHING PATTERN *.h PATTERN cpu EXCLUDE PATTERN cuda EXCLUDE PATTERN reference EXCLUDE)

@@ -1,5 +1,5 @@
 # Finds the libtorch inside Python's torch package. find_package(Torch) will not do: on a CUDA wheel it demands
-# a CUDA toolkit, and this library reaches a GPU through ATen's dispatcher alone.
+# a CUDA toolkit, without which this library still builds.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
 
 execute_process(

@@ -27,6 +27,18 @@ foreach(layer base schedule kernels io memory comm optim nn pipeline checkpoint 
   fullbore_test(${layer})
 endforeach()
 
+# It runs every thread of the CUDA kernels, and sees no tensor.
+set_source_files_properties(kernels/emulated_teams.cpp PROPERTIES
+  COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
+# The twins that would stand in pass every test.
+set_tests_properties(kernels PROPERTIES FAIL_REGULAR_EXPRESSION "CUDA kernels do not load")
+
+# Linking a module does not show a missing symbol. Loading it does.
+if(WITH_CUDA_KERNELS AND FULLBORE_PYTHON)
+  add_test(NAME module COMMAND ${Python_EXECUTABLE} -c "import torch, _native")
+  set_tests_properties(module PROPERTIES ENVIRONMENT PYTHONPATH=$<TARGET_FILE_DIR:_native>)
+endif()
+
 if(NOT FULLBORE_SANITIZE)  # A user's program would lack the sanitizers' libraries.
   add_subdirectory(package)
 endif()

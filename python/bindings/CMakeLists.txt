@@ -2,8 +2,10 @@ if(NOT Python_Development.Module_FOUND)
   message(FATAL_ERROR "${Python_EXECUTABLE} has no headers. Install python3-dev.")
 endif()
 
-# A wheel gets its files by installation. Any other build puts them beside the package's sources.
-if(SKBUILD)
+# A wheel gets its files by installation. Any other build puts them beside the package's sources, or as told.
+if(FULLBORE_MODULE_FOLDER)
+  set(package_folder ${FULLBORE_MODULE_FOLDER})
+elseif(SKBUILD)
   set(package_folder ${CMAKE_CURRENT_BINARY_DIR})
 else()
   set(package_folder ${PROJECT_SOURCE_DIR}/python/fullbore)

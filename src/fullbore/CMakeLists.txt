@@ -14,6 +14,7 @@ target_link_options(fullbore INTERFACE ${OpenMP_CXX_FLAGS})
 # One static library a folder. A folder includes only those that come before it.
 function(fullbore_layer name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "_nvcc\\.cpp$")  # One of them is added below.
   add_library(fullbore_${name} STATIC ${sources})
   target_link_libraries(fullbore_${name} PUBLIC fullbore_options ${ARGN})
   target_sources(fullbore PRIVATE $<TARGET_OBJECTS:fullbore_${name}>)
@@ -50,3 +51,17 @@ target_link_options(fullbore_memory INTERFACE ${OpenMP_CXX_FLAGS})
 file(GLOB simd_sources CONFIGURE_DEPENDS kernels/cpu/simd/*.cpp)
 set_source_files_properties(${simd_sources} PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
+
+if(WITH_CUDA_KERNELS)
+  # A target of its own, since nvcc takes none of the other targets' options.
+  add_library(fullbore_cuda OBJECT kernels/cuda/launch.cu)
+  target_include_directories(fullbore_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(fullbore_cuda SYSTEM PRIVATE ${TORCH_ROOT}/include)
+  # Without contraction the optimizer gives the CPU's bits.
+  target_compile_options(fullbore_cuda PRIVATE --expt-relaxed-constexpr --fmad=false)
+  target_sources(fullbore_kernels PRIVATE kernels/cuda/with_nvcc.cpp $<TARGET_OBJECTS:fullbore_cuda>)
+  target_link_libraries(fullbore_kernels PUBLIC ${cuda_runtime} ${CMAKE_DL_LIBS} rt)
+  target_sources(fullbore PRIVATE $<TARGET_OBJECTS:fullbore_cuda>)
+else()
+  target_sources(fullbore_kernels PRIVATE kernels/cuda/without_nvcc.cpp)
+endif()

@@ -90,7 +90,7 @@ void verify_packed(const Shape& shape, at::ScalarType type, const Attention& att
   Tensors positions(lengths.size());
   std::ranges::transform(lengths, positions.begin(), [](int64_t length) { return at::arange(length); });
   Attention packed = attention;
-  packed.positions = at::cat(positions).view({shape.samples, shape.length}).to(testing::device());
+  packed.positions = at::cat(positions).view({shape.samples, shape.length});
 
   verify_attention(shape, type, packed, [&](const QueryKeyValue& leaves) {
     Tensors outs(lengths.size()), sums(lengths.size());
@@ -142,12 +142,24 @@ TEST(Attention, KeepsPackedDocumentsApart) {
   verify_packed({1, 395, 1, 1, 8}, at::kFloat, {.scale = 0.5F}, {130, 2, 60, 193, 10});
 }
 
+// In 16 bits and with heads of a multiple of 8, a GPU takes these to flash attention.
+TEST(Attention, TakesWindowsDocumentsAndPaddingInHalfPrecision) {
+  for (const int64_t window : {0, 1, 2, 20, 40, 41}) {
+    const Attention attention{.scale = 0.3F, .window = window};
+    verify_attention({2, 41, 4, 2, 8}, at::kBFloat16, attention);
+    verify_packed({3, 30, 2, 1, 8}, at::kHalf, attention,
+                  {25, 1, 1, 1, 1, 1, /*next row*/ 1, 1, 3, 1, 24, /*next row*/ 30});
+  }
+  verify_packed({2, 9, 2, 2, 8}, at::kHalf, {.scale = 1}, {4, 5, /*next row*/ 9});
+  verify_packed({1, 3, 2, 1, 8}, at::kHalf, {.scale = 1}, {1, 1, 1});
+}
+
 TEST(Attention, GivesOneDocumentTheBitsOfAnUnpackedRow) {
   const QueryKeyValue in = inputs({1, 150, 2, 1, 8}, at::kFloat);
   const Tensor grad_out = normal(in.query.sizes());
   const Attention plain{.scale = 0.3F, .dropout = {.probability = 0.2F}};
   Attention packed = plain;
-  packed.positions = at::arange(5, 155).unsqueeze(0).to(testing::device());  // It began in an earlier row.
+  packed.positions = at::arange(5, 155).unsqueeze(0);  // It began in an earlier row.
   for_each_target([&] {
     const Kernels& kernels = tuned_kernels(testing::device());
     EXPECT_TRUE(same_bits(gradients(kernels, in, packed, grad_out), gradients(kernels, in, plain, grad_out)));

@@ -33,6 +33,13 @@ TEST(Norm, MatchesAutograd) {
   });
 }
 
+// On a GPU: the widest row of a block and one beyond, and more rows than the backward has blocks.
+TEST(Norm, TakesWideRowsAndMany) {
+  for (const auto& [rows, width] : {std::pair<int64_t, int64_t>{2, 8192}, {2, 8200}, {8300, 8}}) {
+    verify_norm(normal({rows, width}) + 0.5, {NormKind::Layer, 1e-5F, normal(width), normal(width)}, 1e-5);
+  }
+}
+
 TEST(Norm, KeepsItsVarianceUnderALargeMean) {
   verify_norm(normal({4, 100}) + 1000, {NormKind::Layer, 1e-5F, normal(100), normal(100)}, 5e-4);
 }
@@ -109,7 +116,8 @@ TEST(Activation, KeepsANaN) {
 
 TEST(Rotate, MultipliesByAUnitComplexNumber) {
   for (const auto type : kTypes) {
-    for (const auto& [length, half] : {std::pair<int64_t, int64_t>{0, 4}, {75, 1}, {75, 11}, {75, 32}}) {
+    for (const auto& [length, half] :
+         {std::pair<int64_t, int64_t>{0, 4}, {75, 1}, {75, 11}, {75, 32}, {3, 520}}) {
       const Tensor x = normal({2, length, 5, 2 * half}, type);
       const Tensor angles = normal({length, half}, at::kFloat, 3);
       const auto turned = [&](int sign) {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "fullbore/kernels/optimizer_kernels.h"
+#include "kernels/emulated_gpu.h"
 #include "kernels/oracle.h"
 #include "support/device.h"
 
@@ -38,7 +39,8 @@ inline Storage separate(at::ScalarType moments) { return {at::kBFloat16, at::kFl
 
 inline const OptimizerKernels& tuned() { return tuned_optimizer_kernels(device()); }
 
-// Runs the body with the twin, and with the tuned kernels on each instruction set that this CPU has.
+// Runs the body with the twin, with the tuned kernels on each instruction set that this CPU has, and with the
+// CUDA kernels on an emulated GPU.
 inline void for_each_back_end(const std::function<void(const OptimizerKernels&)>& body) {
   {
     SCOPED_TRACE("the twin");
@@ -46,6 +48,9 @@ inline void for_each_back_end(const std::function<void(const OptimizerKernels&)>
   }
   if (&tuned() == &reference_optimizer_kernels()) return;
   for_each_target([&] { body(tuned()); });
+  if (!device().is_cpu()) return;
+  SCOPED_TRACE("the emulated GPU");
+  body(cuda::emulated().optimizer);
 }
 
 inline void with_threads(int threads, const std::function<void()>& body) {

@@ -1,12 +1,14 @@
 #include "kernels/oracle.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
 #include <cmath>
 
 #include "fullbore/base/random.h"
 #include "fullbore/kernels/cpu/simd/targets.h"
+#include "kernels/emulated_gpu.h"
 
 namespace fullbore::kernels {
 namespace {
@@ -42,6 +44,19 @@ class OneThread : public ::testing::Environment {
 };
 
 const auto* const kOneThread = ::testing::AddGlobalTestEnvironment(new OneThread);
+
+// As `fullbore train --reproducible` has them. Otherwise flash attention's backward adds in any order, and
+// cuBLAS may round partial sums.
+class ExactLibraries : public ::testing::Environment {
+  void SetUp() override {
+    if (testing::device().is_cpu()) return;
+    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+    at::globalContext().setAllowBF16ReductionCuBLAS(false);
+    at::globalContext().setAllowFP16ReductionCuBLAS(false);
+  }
+};
+
+const auto* const kExactLibraries = ::testing::AddGlobalTestEnvironment(new ExactLibraries);
 
 }  // namespace
 
@@ -113,6 +128,15 @@ void verify(const Call& call, const Tensors& expected, double tolerance) {
       EXPECT_TRUE(same_bits(shared[i], alone[i])) << "three threads, output " << i;
     }
   });
+  if (!testing::device().is_cpu()) return;
+
+  const Tensors forwards = call(cuda::emulated().layers);
+  const cuda::InReverse reversed;
+  const Tensors backwards = call(cuda::emulated().layers);
+  for (size_t i = 0; i < twin.size(); ++i) {
+    EXPECT_TRUE(close(forwards[i], twin[i], tolerance)) << "emulated GPU, output " << i;
+    EXPECT_TRUE(same_bits(backwards[i], forwards[i])) << "emulated GPU in reverse, output " << i;
+  }
 }
 
 }  // namespace fullbore::kernels

@@ -38,8 +38,10 @@ Tensor exact(const Tensor& x);
 ::testing::AssertionResult close(const Tensor& actual, const Tensor& expected, double tolerance = 2e-6);
 ::testing::AssertionResult same_bits(const Tensor& actual, const Tensor& expected);
 
-// Less than a vector, no multiple of one, and enough for three threads.
-inline constexpr std::array<std::array<int64_t, 2>, 4> kRowShapes{{{0, 8}, {3, 5}, {33, 64}, {131, 397}}};
+// Less than a vector, no multiple of one, enough for three threads, and more than a GPU's block takes at
+// once.
+inline constexpr std::array<std::array<int64_t, 2>, 5> kRowShapes{
+    {{0, 8}, {3, 5}, {33, 64}, {131, 397}, {3, 2104}}};
 
 template <class Body>
 void for_each_type_and_shape(const Body& body) {
@@ -55,7 +57,7 @@ void for_each_type_and_shape(const Body& body) {
 void for_each_target(const std::function<void()>& body);
 
 // The twin gives `expected`. On every instruction set, the tuned kernel gives what the twin does, with the
-// same bits on one thread and on three.
+// same bits on one thread and on three. So does the CUDA back end on an emulated GPU, in either order.
 void verify(const Call& call, const Tensors& expected, double tolerance = 2e-6);
 
 }  // namespace fullbore::kernels

@@ -54,8 +54,8 @@ struct Attention {
   int64_t window = 0;      // Keeps the keys with position > query - window. 0 keeps all.
   Dropout dropout;         // On the probabilities.
   int64_t first_head = 0;  // The number, in the model, of the first query head. It only keys the dropout.
-  // Where a row packs several documents: each token's position in its own, as [B, S] in int64; or none. The
-  // query q of row b then sees no key before q - positions[b, q].
+  // Where a row packs several documents: each token's position in its own, as [B, S] in int64 on the host; or
+  // none. The query q of row b then sees no key before q - positions[b, q].
   Tensor positions;
 };
 

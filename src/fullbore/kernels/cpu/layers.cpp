@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <limits>
 
+#include "fullbore/kernels/cpu/back_end.h"
 #include "fullbore/kernels/cpu/checks.h"
 #include "fullbore/kernels/cpu/parallel.h"
 #include "fullbore/kernels/cpu/simd/jobs.h"
-#include "fullbore/kernels/kernels.h"
 
 namespace fullbore::kernels::cpu {
 namespace {
@@ -264,12 +264,7 @@ constexpr Kernels kTable{
 };
 
 }  // namespace
+
+const Kernels& layer_kernels() { return kTable; }
+
 }  // namespace fullbore::kernels::cpu
-
-namespace fullbore::kernels {
-
-const Kernels& tuned_kernels(at::Device device) {
-  return device.is_cpu() ? cpu::kTable : reference_kernels();
-}
-
-}  // namespace fullbore::kernels

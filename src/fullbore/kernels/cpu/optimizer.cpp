@@ -4,12 +4,11 @@
 
 #include "fullbore/base/error.h"
 #include "fullbore/kernels/cpu/arrays.h"
+#include "fullbore/kernels/cpu/back_end.h"
 #include "fullbore/kernels/cpu/parallel.h"
 #include "fullbore/kernels/cpu/simd/adamw.h"
-#include "fullbore/kernels/optimizer_kernels.h"
 
-namespace fullbore::kernels {
-namespace cpu {
+namespace fullbore::kernels::cpu {
 namespace {
 
 // Fewer tiles than this are done before another thread has woken.
@@ -121,10 +120,7 @@ void load_master(const AdamWState& state, const Tensor& master) {
 constexpr OptimizerKernels kKernels{add_exactly, measure, update, preview, store_master, load_master};
 
 }  // namespace
-}  // namespace cpu
 
-const OptimizerKernels& tuned_optimizer_kernels(at::Device device) {
-  return device.is_cpu() ? cpu::kKernels : reference_optimizer_kernels();
-}
+const OptimizerKernels& optimizer_kernels() { return kKernels; }
 
-}  // namespace fullbore::kernels
+}  // namespace fullbore::kernels::cpu

@@ -1,4 +1,3 @@
-#include <ATen/ops/addmm.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/gelu.h>
@@ -16,14 +15,7 @@ namespace fullbore::kernels::reference {
 namespace {
 
 void matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue, const Tensor& out) {
-  // cuBLAS takes 16-bit operands to an fp32 result. No other back end of ATen does.
-  const bool mixed = a.is_cuda() && a.scalar_type() != at::kFloat && a.numel() > 0 && b.numel() > 0;
-  if (mixed && out.scalar_type() == at::kFloat && out.is_same(epilogue.addend) && !epilogue.bias.defined()) {
-    Tensor accumulator = out;
-    at::addmm_out(accumulator, out, a, b, at::kFloat);
-    return;
-  }
-  const Tensor sum = mixed ? at::mm(a, b, at::kFloat) : at::mm(widen(a), widen(b));
+  const Tensor sum = at::mm(widen(a), widen(b));
   if (epilogue.bias.defined()) sum.add_(epilogue.bias);
   if (epilogue.addend.defined()) sum.add_(epilogue.addend);
   out.copy_(sum);

@@ -10,6 +10,11 @@ namespace fullbore::kernels::reference {
 
 inline Tensor widen(const Tensor& x) { return x.to(at::kFloat); }
 
+// A host tensor on the device of x. From pinned memory, the copy waits for nothing that is queued there.
+inline Tensor beside(const Tensor& x, const Tensor& host) {
+  return x.is_cpu() ? host : host.pin_memory().to(x.device(), host.scalar_type(), /*non_blocking=*/true);
+}
+
 // The numbers from `first` on, in int64, one for each index of a dimension of x, and shaped to broadcast
 // against x.
 inline Tensor count_along(const Tensor& x, int64_t dimension, int64_t first = 0) {

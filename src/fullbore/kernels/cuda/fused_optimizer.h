@@ -1,0 +1,139 @@
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "fullbore/kernels/cuda/call.h"
+#include "fullbore/kernels/cuda/catalog.h"
+#include "fullbore/kernels/optimizer_kernels.h"
+
+namespace fullbore::kernels::cuda {
+
+// From the tensors of optimizer_kernels.h to the kernels of catalog.h. Storing and loading masters is no part
+// of a step, and stays with the twins.
+template <class Launcher>
+class FusedOptimizer {
+ public:
+  static OptimizerKernels table() {
+    OptimizerKernels kernels = reference_optimizer_kernels();
+    kernels.add_exactly = add_exactly;
+    kernels.measure = measure;
+    kernels.update = update;
+    kernels.preview = preview;
+    return kernels;
+  }
+
+ private:
+  // Tensors of as many tiles as a gradient.
+  class Tiles {
+   public:
+    explicit Tiles(const Tensor& gradient) : call_(gradient), count_(gradient.numel() / kTile) {
+      FULLBORE_ASSERT(gradient.numel() % kTile == 0, gradient.numel(),
+                      " elements are not a whole number of tiles of ", kTile);
+    }
+
+    int64_t count() const { return count_; }
+    float* scales(const Tensor& tensor) const { return call_.get(tensor, count_); }
+
+    template <class T>
+    Quad<T>* quads(const Tensor& tensor) const {
+      return reinterpret_cast<Quad<T>*>(call_.get<T>(tensor, count_ * kTile));
+    }
+
+   private:
+    Call<float> call_;
+    int64_t count_;
+  };
+
+  static void add_exactly(const Tensor& terms, const Tensor& bins) {
+    const Tensor flat = terms.contiguous();
+    const Call<float> call(flat);
+    Launcher::launch(AddExactly{flat.numel(), call.like(flat), call.get<int64_t>(bins, exact_sum::kBins)},
+                     flat.device());
+  }
+
+  static void measure(const Tensor& gradient, const GradientTally& tally) {
+    const Call<float> call(gradient);
+    Launcher::launch(Measure{.tiles = Tiles(gradient).count(),
+                             .gradient = call.like(gradient),
+                             .squares = call.get<int64_t>(tally.squares, exact_sum::kBins),
+                             .zeros = call.get<int64_t>(tally.zeros, 1)},
+                     gradient.device());
+  }
+
+  static void update(const Tensor& gradient, const AdamWStep& step, const AdamWState& state) {
+    if (!are_aligned(gradient, state, {})) return reference_optimizer_kernels().update(gradient, step, state);
+    advance(gradient, step, state, {});
+  }
+
+  static void preview(const Tensor& gradient, const AdamWStep& step, const AdamWState& state,
+                      const Tensor& weights) {
+    if (!are_aligned(gradient, state, weights))
+      return reference_optimizer_kernels().preview(gradient, step, state, weights);
+    advance(gradient, step, state, weights);
+  }
+
+  // The engine's tensors always are. A user's may be views that start anywhere.
+  static bool are_aligned(const Tensor& gradient, const AdamWState& state, const Tensor& preview) {
+    const auto is_aligned = [](const Tensor* tensor) {
+      return !tensor->defined() ||
+             reinterpret_cast<uintptr_t>(tensor->const_data_ptr()) % (kQuad * tensor->element_size()) == 0;
+    };
+    return std::ranges::all_of(
+        std::initializer_list<const Tensor*>{&gradient, &state.weights, &state.master, &state.first.values,
+                                             &state.second.values, &preview},
+        is_aligned);
+  }
+
+  static void advance(const Tensor& gradient, const AdamWStep& step, const AdamWState& state,
+                      const Tensor& preview) {
+    const Tiles tiles(gradient);
+    with_masters(tiles, state, [&]<class Masters>(Masters masters) {
+      using Weight = typename Masters::Weight;
+      with_moments(tiles, state, [&]<class Moments>(Moments firsts, Moments seconds) {
+        const AdamW<Masters, Moments> kernel{
+            .tiles = tiles.count(),
+            .gradient = tiles.template quads<float>(gradient),
+            .c = coefficients_of(step),
+            .dither = {dither_phase(step)},
+            .masters = masters,
+            .firsts = firsts,
+            .seconds = seconds,
+            .preview = preview.defined() ? tiles.template quads<Weight>(preview) : nullptr};
+        Launcher::launch(kernel, gradient.device());
+      });
+    });
+  }
+
+  template <class Use>
+  static void with_masters(const Tiles& tiles, const AdamWState& state, const Use& use) {
+    const auto separate = [&]<class T>(T) {
+      use(SeparateMasters<T>{tiles.template quads<T>(state.weights),
+                             tiles.template quads<float>(state.master)});
+    };
+    if (!state.master.defined()) return use(OwnMasters{tiles.template quads<float>(state.weights)});
+    if (state.weights.scalar_type() == at::kHalf) return separate(Fp16{});
+    if (state.master.scalar_type() == at::kFloat) return separate(Bf16{});
+    use(SharedMasters{tiles.template quads<Bf16>(state.weights),
+                      tiles.template quads<int16_t>(state.master)});
+  }
+
+  template <class Use>
+  static void with_moments(const Tiles& tiles, const AdamWState& state, const Use& use) {
+    const auto both = [&](const auto& plane_of) { use(plane_of(state.first), plane_of(state.second)); };
+    switch (state.first.values.scalar_type()) {
+      case at::kByte:
+        return both([&](const Moment& moment) {
+          return CodedMoments{tiles.template quads<uint8_t>(moment.values), tiles.scales(moment.scales)};
+        });
+      case at::kBFloat16:
+        return both(
+            [&](const Moment& moment) { return Bf16Moments{tiles.template quads<Bf16>(moment.values)}; });
+      default:
+        return both(
+            [&](const Moment& moment) { return Fp32Moments{tiles.template quads<float>(moment.values)}; });
+    }
+  }
+};
+
+}  // namespace fullbore::kernels::cuda

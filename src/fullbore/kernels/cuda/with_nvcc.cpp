@@ -1,0 +1,38 @@
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "fullbore/kernels/cuda/back_end.h"
+#include "fullbore/kernels/cuda/fused_layers.h"
+#include "fullbore/kernels/cuda/fused_optimizer.h"
+#include "fullbore/kernels/cuda/launch.h"
+
+namespace fullbore::kernels::cuda {
+namespace {
+
+// Through c10's neutral types, so that the library still loads beside a torch that has no CUDA.
+struct OnCurrentStream {
+  template <class Kernel>
+  static void launch(const Kernel& kernel, at::Device device) {
+    FULLBORE_ASSERT(device.is_cuda(), "a CUDA kernel got tensors on ", device);
+    const c10::DeviceGuard on_device(device);
+    const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+    if (const char* failure = enqueue(kernel, stream.native_handle()))
+      throw RunError(cat("A kernel could not be started on ", device, ": ", failure, "."));
+  }
+};
+
+}  // namespace
+
+const BackEnd* fused_back_end(at::Device device) {
+  const c10::DeviceGuard on_device(device);
+  if (const char* failure = load_kernels()) {
+    TORCH_WARN_ONCE("Fullbore's CUDA kernels do not load on ", device, " (", failure,
+                    "), so slower ones stand in. Build again with this GPU's architecture in CUDAARCHS.");
+    return nullptr;
+  }
+  static const BackEnd kFused{FusedLayers<OnCurrentStream>::table(),
+                              FusedOptimizer<OnCurrentStream>::table()};
+  return &kFused;
+}
+
+}  // namespace fullbore::kernels::cuda
