@@ -78,15 +78,21 @@ sanitize: build/dev/build.ninja
 		cmake --preset $$preset && cmake --build --preset $$preset && ctest --preset $$preset || exit; done
 
 CLANG ?= clang-19
-FUZZ ?= npy llmc megatron datatrove safetensors weight-index json schedule config
+FUZZ ?= npy llmc megatron datatrove safetensors weight-index json schedule config manifest
+FUZZ_PYTHON ?= text records parquet toml tokenizer metrics
 FUZZ_SECONDS ?= 30
-fuzz: build/dev/build.ninja
+FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -timeout=5 -verbosity=0 -print_funcs=0 -print_final_stats=1
+fuzz: build/dev/build.ninja build/fuzz/python
 	@tools/system_packages.sh $(CLANG) libclang-rt-$(CLANG:clang-%=%)-dev || true
 	$(WITH_TOOLS) cmake -S tests/fuzz -B build/fuzz -G Ninja -DCMAKE_CXX_COMPILER=$(CLANG:clang%=clang++%) \
 		-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 	$(WITH_TOOLS) cmake --build build/fuzz
-	cd build/fuzz; for parser in $(FUZZ); do \
-		./fuzz corpus/$$parser -max_total_time=$(FUZZ_SECONDS) -timeout=5 -verbosity=0 -print_funcs=0 -print_final_stats=1 || exit; done
+	cd build/fuzz; for parser in $(FUZZ); do echo $$parser; ./fuzz corpus/$$parser $(FUZZ_FLAGS) || exit; done
+	cd build/fuzz; for parser in $(FUZZ_PYTHON); do echo $$parser; PYTHONPATH=python:../../tests/python \
+		../../$(BIN)/python ../../tests/fuzz/parsers.py corpus/$$parser $(FUZZ_FLAGS) || exit; done
+
+build/fuzz/python: | .venv/.installed
+	$(BIN)/pip install --quiet --target $@ 'atheris>=2.3'
 
 check-install: build/dev/build.ninja
 	$(WITH_TOOLS) python tools/check_install.py

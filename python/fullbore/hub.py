@@ -19,9 +19,12 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+NAMED_TEMPLATES = "additional_chat_templates"  # A folder of NAME.jinja files.
 GENERATION_CONFIG = "generation_config.json"
 # Not *.safetensors: some repositories hold the same weights again in another layout.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors")
+_TOKENIZER = (*TOKENIZER_FILES, f"{NAMED_TEMPLATES}/*.jinja")
+_MOST_BYTES = 100_000_000
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -34,7 +37,7 @@ def find_model(name: str) -> Path:
             raise UserError(f"--model {name} has no config.json.{hint}")
         return Path(name)
     _check_config(_download_first("--model", name, "config.json"))
-    folder = _download_all(name, ["config.json", GENERATION_CONFIG, *TOKENIZER_FILES, *_WEIGHTS])
+    folder = _download_all(name, ["config.json", GENERATION_CONFIG, *_TOKENIZER, *_WEIGHTS])
     # Left alone, this would be a folder with only config.json, and would start from random weights.
     if not any(folder.glob("*.safetensors")):
         raise UserError(
@@ -48,15 +51,21 @@ def find_tokenizer(name: str) -> Path:
     if _is_folder("--tokenizer", name):
         return Path(name)
     _download_first("--tokenizer", name, "tokenizer.json")
-    return _download_all(name, ["config.json", *TOKENIZER_FILES])  # The config may be all that names the EOS.
+    return _download_all(name, ["config.json", *_TOKENIZER])  # The config may be all that names the EOS.
 
 
 def read_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
     """The contents of those of the files that exist."""
     try:
-        return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+        return {name: _read(folder / name) for name in names if (folder / name).is_file()}
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _read(path: Path) -> bytes:
+    if path.stat().st_size > _MOST_BYTES:
+        raise UserError(f"{path} is longer than {_MOST_BYTES:,} bytes.")
+    return path.read_bytes()
 
 
 def _is_folder(flag: str, name: str) -> bool:
@@ -110,6 +119,6 @@ def _download_all(name: str, patterns: Iterable[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*"))
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*.safetensors"))
     except Exception as error:  # Those of the HTTP client, which differs between releases, pass through.
         raise RunError(f"cannot download {name}: {error}") from None

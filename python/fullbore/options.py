@@ -5,11 +5,12 @@ Options that are not given stay absent: the engine knows their defaults, which d
 
 import argparse
 import functools
+import re
 import sys
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
-from fullbore import text_files
+from fullbore import json_text, text_files
 from fullbore.errors import UserError
 from fullbore.spelling import did_you_mean
 from fullbore.values import Choice, Files, Integer, Kind, Name, Number, Pair, Seconds, Subset, Switch
@@ -166,6 +167,8 @@ GROUPS = {
 OPTIONS = {option.key: option for group in GROUPS.values() for option in group}
 _MOST_TOML_CHARACTERS = 1 << 20
 _LENGTHS = ("steps", "epochs")
+# The parser takes quadratic time and memory for the parts of a dotted key.
+_LONG_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){100}""")
 _REQUIRED = ("model", "data", "out")
 
 
@@ -240,7 +243,15 @@ def read_toml(path: str) -> dict[str, Any]:
 
 
 def _parse_toml(path: str) -> dict[str, Any]:
+    text = text_files.read_short(path, _MOST_TOML_CHARACTERS)
     try:
-        return tomllib.loads(text_files.read_short(path, _MOST_TOML_CHARACTERS))
-    except (ValueError, RecursionError) as error:
+        if (
+            not _LONG_DOTTED_KEY.search(text)
+            and json_text.depth(table := tomllib.loads(text)) <= json_text.MAX_DEPTH
+        ):
+            return table
+    except ValueError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
+    except RecursionError:
+        pass
+    raise UserError(f"{path} is {json_text.TOO_DEEP}.")

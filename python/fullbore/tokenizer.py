@@ -1,24 +1,27 @@
 """A model's tokenizer, as the files that transformers reads."""
 
+import codecs
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from fullbore import hub
+from fullbore import hub, json_text
 from fullbore.errors import UserError
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 @dataclass(frozen=True)
 class TokenizerFiles:
     origin: str  # As the user named it.
     contents: dict[str, bytes]
-    spare_eos: int | None = (
-        None  # Ends documents where these files name no token for that, as GPT-2's do not.
-    )
+    # Ends documents where these files name no token for that, as GPT-2's do not.
+    spare_eos: int | None = None
 
     @property
     def definition(self) -> bytes:
@@ -30,7 +33,7 @@ class TokenizerFiles:
         return self.contents["tokenizer.json"]
 
     def load(self) -> tokenizers.Tokenizer:
-        definition = self.definition
+        definition = self.definition.removeprefix(codecs.BOM_UTF8)
         try:
             tokenizer = tokenizers.Tokenizer.from_buffer(definition)
         except Exception as error:  # The library raises no narrower type.
@@ -40,6 +43,7 @@ class TokenizerFiles:
         tokenizer.no_padding()
         if isinstance(tokenizer.model, models.BPE):
             tokenizer.model.dropout = None
+        self._add_tokens_of_config(tokenizer)
         return tokenizer
 
     def special_tokens(self) -> dict[str, str]:
@@ -67,7 +71,7 @@ class TokenizerFiles:
     def chat_templates(self) -> dict[str, str]:
         """By name. Most tokenizers have only `default`, and those of base models have none."""
         if "chat_template.jinja" in self.contents:
-            return {"default": self._text("chat_template.jinja")}
+            return {"default": self._decode("chat_template.jinja", self.contents["chat_template.jinja"])}
         config = self._json("chat_template.json") | self._json("tokenizer_config.json")
         given = config.get("chat_template") or []
         if isinstance(given, str):
@@ -76,9 +80,31 @@ class TokenizerFiles:
             return {named["name"]: named["template"] for named in given}
         raise UserError(f"the chat_template of {self.origin} is neither text nor a list of named templates.")
 
-    def _text(self, name: str) -> str:
+    def with_templates(self, files: dict[str, bytes]) -> "TokenizerFiles":
+        """Moves NAME.jinja files into the config, since a checkpoint keeps no folders of files."""
+        more = {name.removesuffix(".jinja"): self._decode(name, text) for name, text in files.items()}
+        templates = self.chat_templates() | more
+        listed = [{"name": name, "template": template} for name, template in templates.items()]
+        config = self._json("tokenizer_config.json") | {"chat_template": listed}
+        contents = self.contents | {"tokenizer_config.json": json.dumps(config, indent=2).encode()}
+        contents.pop("chat_template.jinja", None)
+        return replace(self, contents=contents)
+
+    def _add_tokens_of_config(self, tokenizer: tokenizers.Tokenizer) -> None:
+        """Text is never split within these, though tokenizer.json may not know that."""
+        listed = self._json("tokenizer_config.json").get("added_tokens_decoder") or {}
+        if not (isinstance(listed, dict) and all(map(_is_added_token, listed, listed.values()))):
+            raise UserError(
+                f"the tokenizer_config.json of {self.origin}: added_tokens_decoder must map ids to tokens."
+            )
+        tokenizer.add_tokens([_added_token(listed[key]) for key in sorted(listed, key=int)])
+        added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        named = sorted(set(self.special_tokens().values()) - added)
+        tokenizer.add_special_tokens([token for token in named if tokenizer.token_to_id(token) is not None])
+
+    def _decode(self, name: str, contents: bytes) -> str:
         try:
-            return self.contents[name].decode("utf-8-sig")
+            return contents.decode("utf-8-sig")
         except UnicodeError:
             raise UserError(f"the {name} of {self.origin} is not UTF-8.") from None
 
@@ -86,8 +112,8 @@ class TokenizerFiles:
         if name not in self.contents:
             return {}
         try:
-            value = json.loads(self.contents[name])
-        except (ValueError, RecursionError) as error:
+            value = json_text.parse(self.contents[name])
+        except ValueError as error:
             raise UserError(f"the {name} of {self.origin} is not valid JSON: {error}.") from None
         if not isinstance(value, dict):
             raise UserError(f"the {name} of {self.origin} does not hold a JSON object.")
@@ -98,15 +124,33 @@ def _is_named_template(value: Any) -> bool:
     return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("name", "template"))
 
 
+def _is_added_token(key: str, value: Any) -> bool:
+    return (
+        re.fullmatch("[0-9]{1,10}", key) is not None
+        and isinstance(value, dict)
+        and isinstance(value.get("content"), str)
+        and all(isinstance(value.get(flag, False), bool) for flag in _TOKEN_FLAGS)
+    )
+
+
+def _added_token(value: dict[str, Any]) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(
+        value["content"], **{key: value[key] for key in _TOKEN_FLAGS if key in value}
+    )
+
+
 def of_model(name: str, folder: Path) -> TokenizerFiles:
-    return TokenizerFiles(name, hub.read_files(folder, hub.TOKENIZER_FILES), _eos_of_model(folder))
+    files = TokenizerFiles(name, hub.read_files(folder, hub.TOKENIZER_FILES), _eos_of_model(folder))
+    templates = folder / hub.NAMED_TEMPLATES
+    named = hub.read_files(templates, sorted(path.name for path in templates.glob("*.jinja")))
+    return files.with_templates(named) if named else files
 
 
 def _eos_of_model(folder: Path) -> int | None:
     try:
-        given = json.loads((folder / "config.json").read_bytes())["eos_token_id"]
+        given = json_text.parse(hub.read_files(folder, ["config.json"])["config.json"])["eos_token_id"]
         first = given[0] if isinstance(given, list) else given
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError):
         return None  # The engine says what is wrong with a model's config.
     return first if type(first) is int and 0 <= first < 2**32 else None
 

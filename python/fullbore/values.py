@@ -13,6 +13,8 @@ from typing import Any
 
 from fullbore.spelling import did_you_mean
 
+_LONGEST_SHOWN = 200
+
 
 class Kind:
     metavar = ""
@@ -201,4 +203,5 @@ class Switch(Kind):
 
 
 def _show(value: Any) -> str:
-    return json.dumps(value, default=str, ensure_ascii=False)
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_SHOWN else text[:_LONGEST_SHOWN] + "..."

@@ -9,6 +9,8 @@
 #include <map>
 
 #include "fullbore/base/error.h"
+#include "fullbore/checkpoint/atlas.h"
+#include "fullbore/checkpoint/checksum.h"
 #include "fullbore/io/safetensors.h"
 #include "fullbore/io/samples.h"
 #include "fullbore/io/weight_folder.h"
@@ -84,6 +86,18 @@ void read_config(std::string_view input) {
   HfConfig(parse_json(input, "input"), "input").exported(at::kFloat).dump();
 }
 
+// The input gets its checksum, which would else refuse every change.
+void read_checkpoint_manifest(std::string_view input) {
+  const std::string text = cat("{\"crc32\": ", checksum(input), ",\n", input);
+  const Manifest manifest = read_manifest(put_files({"manifest.json"}, text).parent_path());
+  const Atlas atlas(manifest.parts, "input");
+  for (const Part& part : manifest.parts) {
+    for (const auto& [region, checksums] : part.regions) {
+      FULLBORE_ASSERT(region.count == 0 || atlas.find(region).size() == 1, "A region is not found once");
+    }
+  }
+}
+
 struct Parser {
   std::function<void(std::string_view)> read;
   std::vector<std::string> seeds;
@@ -104,7 +118,23 @@ std::vector<std::string> config_seeds() {
       cat(R"({"model_type":"qwen3",)", sizes,
           R"("num_key_value_heads":2,"use_sliding_window":true,"head_dim":8,)",
           R"("layer_types":["full_attention","sliding_attention"],"rope_parameters":{"type":"yarn","mscale":1}})"),
+      cat(R"({"model_type":"mixtral",)", sizes, R"("num_key_value_heads":1,"num_local_experts":4,)",
+          R"("num_experts_per_tok":2,"output_router_logits":true,"router_aux_loss_coef":0.1})"),
+      cat(R"({"model_type":"qwen3_moe",)", sizes, R"("num_key_value_heads":1,"num_experts":8,)",
+          R"("mlp_only_layers":[0],"decoder_sparse_step":2,"moe_intermediate_size":8})"),
       R"({"model_type":"gpt2","n_embd":8,"n_head":2,"n_layer":1,"attn_pdrop":0.1,"activation_function":"relu"})"};
+}
+
+std::string manifest_seed() {
+  const auto part = [](int begin, std::string_view more) {
+    return cat(R"({"header_crc32":1,"regions":[{"name":"a","shape":[3,4],"dim":1,"begin":)", begin,
+               R"(,"end":)", begin + 2, R"(,"offset":0,"count":6,"crc32":{"master":1,"first":2,"second":3}})",
+               more, "]}");
+  };
+  const char* frozen_scalar =
+      R"(,{"name":"b","shape":[],"dim":0,"begin":0,"end":1,"offset":0,"count":1,"crc32":{"master":1}})";
+  return cat(R"("version":1,"step":2,"moments":"bf16","run":{},"files":{"c":3},"parts":[)", part(0, ""), ",",
+             part(2, frozen_scalar), "]}");
 }
 
 std::map<std::string, Parser> parsers() {
@@ -133,7 +163,8 @@ std::map<std::string, Parser> parsers() {
       {"schedule",
        {read_schedule,
         {"0F0,0SEND_F0,(0F1;0B0)OVERLAP_F_B,0B1\r\n1F0,1B0,1F1,1I1,1W1\n", "0F0;2F0;2B0;0I0;0W0\n1F0\t1B0"}}},
-      {"config", {read_config, config_seeds()}}};
+      {"config", {read_config, config_seeds()}},
+      {"manifest", {read_checkpoint_manifest, {manifest_seed()}}}};
 }
 
 std::function<void(std::string_view)> chosen;

@@ -136,7 +136,6 @@ TEST_F(Tokens, SamplesOverlapByOneAndRunAcrossFilesAndEpochs) {
   EXPECT_THAT(ids_of(batch.targets), ElementsAre(4, 5, 6, 7, 8, 9, 1, 2, 3));
   EXPECT_FALSE(batch.positions.defined());
   EXPECT_EQ(samples.count_targets(1, 3), 9);
-  EXPECT_THAT(ids_of(samples.read(1, 3)), ElementsAre(3, 4, 5, 6, 6, 7, 8, 9, 0, 1, 2, 3));
 }
 
 TEST_F(Tokens, ASampleTakesOneTokenMoreThanItsLength) {

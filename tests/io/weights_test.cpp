@@ -226,5 +226,23 @@ TEST_F(Weights, AnIndexMustMatchItsShards) {
   EXPECT_ERROR(UserError, open_with_index("[]"), "needs a \"weight_map\"");
 }
 
+TEST_F(Weights, ADamagedIndexIsRefusedOrGivesTheTensorsThatWereWritten) {
+  write_weight_folder(folder.path(), tensors, counting, 100);
+  const std::string whole = testing::file_contents(folder / "model.safetensors.index.json");
+  std::mt19937 random(1);
+  int refused = 0;
+  for (int trial = 0; trial < 1000; ++trial) {
+    folder.put("model.safetensors.index.json", testing::damage(whole, random));
+    try {
+      const WeightFolder weights(folder.path());
+      for (const auto& [name, info] : weights.tensors())
+        EXPECT_TRUE(weights.read(name).equal(counting(info).cpu()));
+    } catch (const UserError&) {
+      ++refused;
+    }
+  }
+  EXPECT_THAT(refused, ::testing::AllOf(::testing::Gt(500), ::testing::Lt(1000)));
+}
+
 }  // namespace
 }  // namespace fullbore

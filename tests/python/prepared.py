@@ -28,10 +28,14 @@ def read_ds(path):
     return Dataset(ids, [ids[start:end] for start, end in borders], masks)
 
 
-def prepared(entry, files=BYTES, **options):
+def token_file(entry, files=BYTES, **options):
     (source,) = data.for_engine(data.find([str(entry)]), files, **options).setting
     (path,) = source["files"]
-    return read_ds(path)
+    return path
+
+
+def prepared(entry, files=BYTES, **options):
+    return read_ds(token_file(entry, files, **options))
 
 
 def write_lines(path, records):

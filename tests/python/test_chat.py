@@ -1,6 +1,7 @@
 """Instruction data: its tokens and masks, beside those of transformers."""
 
 import json
+import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -109,6 +110,18 @@ def test_ids_and_masks_are_those_that_transformers_gives_with_tags(folder, name,
     assert (dataset.documents, dataset.masks) == theirs(folder, CHATS, tagged(TEMPLATES[name]))
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_random_conversations_need_no_tags(folder, name):
+    dice = random.Random(1)
+    words = ["Hi", "Hello", "assistant", " ", "\n", ":", "世", "🙂", "<|end|>", "<|start|>", "[INST]"]
+    chats = [
+        {"messages": turns(*("".join(dice.choices(words, k=dice.randrange(4))) for _ in range(length)))}
+        for length in dice.choices(range(2, 7), k=100)
+    ]
+    dataset = ours(folder, chats, untagged(TEMPLATES[name]))
+    assert (dataset.documents, dataset.masks) == theirs(folder, chats, tagged(TEMPLATES[name]))
+
+
 def test_what_closes_a_whole_conversation_belongs_to_its_last_answer(folder):
     template = untagged(_PLAIN) + "{{ '<|start|>assistant:' if add_generation_prompt else bos_token }}"
     dataset = ours(folder, [{"messages": turns("Hi", "Hello", "Well?", "Yes")}], template)
@@ -121,6 +134,29 @@ def test_named_templates_in_the_config(folder):
         folder, chat_template=[{"name": name, "template": tagged(text)} for name, text in named.items()]
     )
     dataset = ours(folder, CHATS)
+    assert (dataset.documents, dataset.masks) == theirs(folder, CHATS)
+
+
+def test_named_templates_as_transformers_saves_them_and_as_they_are_exported(folder):
+    saved = AutoTokenizer.from_pretrained(folder)
+    saved.chat_template = {"default": tagged(TEMPLATES["brackets"]), "tool_use": tagged(TEMPLATES["chatml"])}
+    saved.save_pretrained(folder)
+    assert (folder / "additional_chat_templates/tool_use.jinja").exists()
+    dataset = ours(folder, CHATS)
+    assert (dataset.documents, dataset.masks) == theirs(folder, CHATS)
+
+    (folder / "export").mkdir()
+    for name, contents in tokenizer.named(str(folder)).contents.items():
+        (folder / "export" / name).write_bytes(contents)
+    assert (dataset.documents, dataset.masks) == theirs(folder / "export", CHATS)
+
+
+def test_tokens_that_only_the_config_adds(folder):
+    size = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
+    added = {size + 1: {"content": "世界", "special": True}, size: {"content": "[INST]", "rstrip": True}}
+    configure(folder, added_tokens_decoder=added, pad_token="e")
+    dataset = ours(folder, CHATS, tagged(TEMPLATES["brackets"]))
+    assert {size, size + 1} <= set(dataset.ids)
     assert (dataset.documents, dataset.masks) == theirs(folder, CHATS)
 
 
@@ -173,6 +209,8 @@ def test_text_among_examples_is_learnt_whole(tmp_path):
         ({"messages": turns("Hi", "\ud800")}, "half of a character"),
         ({"messages": turns(*["Hi"] * 2001)}, "more than 2,000 messages"),
         ({"messages": turns("Hi", "Yes"), "tools": 1}, '"tools" must be a list'),
+        ({"messages": None}, '"messages" must be a list of messages, not null'),
+        ({"prompt": "Hi", "completion": None}, '"completion" must be a string, not null'),
         ({"prompt": "Hi", "completion": 4}, '"completion" must be a string'),
         ({"prompt": "Hi", "completion": "a" * 2**22}, "longer than 4,194,304 characters"),
         ({"prompt": "Hi", "answer": "Yes"}, 'it has "prompt", "answer"'),

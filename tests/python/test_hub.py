@@ -14,8 +14,16 @@ import pytest
 
 COMMIT = "0" * 40
 WANTED = ["config.json", "tokenizer.json", "model.safetensors.index.json", "model-00001-of-00001.safetensors"]
+WANTED += ["additional_chat_templates/tool_use.jinja"]
+UNWANTED = [
+    "pytorch_model.bin",
+    "consolidated.safetensors",
+    "modeling.py",
+    "onnx/config.json",
+    "model/a-of-b.safetensors",
+]
 REPOSITORIES = {
-    "us/whole": [*WANTED, "pytorch_model.bin", "consolidated.safetensors", "modeling.py", "onnx/config.json"],
+    "us/whole": WANTED + UNWANTED,
     "us/pickled": ["config.json", "pytorch_model.bin"],
     "us/gemma": WANTED,
 }
@@ -103,7 +111,7 @@ def find(tmp_path):
 
 def test_only_what_is_needed_is_downloaded_and_then_found_offline(find, tmp_path):
     whole, pickled, absent, gemma = find("us/whole", "us/pickled", "us/absent", "us/gemma", offline=False)
-    assert {path.name: path.read_text() for path in Path(whole).iterdir()} == {
+    assert {str(path.relative_to(whole)): path.read_text() for path in Path(whole).rglob("*.*")} == {
         name: contents("us/whole", name) for name in WANTED
     }
     assert "has no safetensors weights" in pickled

@@ -1,23 +1,20 @@
 """Seeded property tests: a reader gives back what was written, and refuses damage only by a UserError."""
 
 import gzip
-import io
 import json
 import random
+import shutil
+import zlib
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch  # noqa: F401  It loads the libraries that the native module needs.
 
 from conftest import TINY_LLAMA
-from fullbore import UserError, _native, options, text_files
-from fullbore.data import documents, json_records
+from fullbore import UserError, _native, hub, options, text_files
+from fullbore.data import json_records
+from readers import LETTERS, METRICS, READERS, RECORDS, TOKENIZER_CONFIG, Reader, as_lines, put
 
-LETTERS = 'ab "\\/{}[],:\t\n\x7fé世🙂\u2028'
 SCALARS = [None, True, False, 0, 1, -1, 3, 0.5, -1.5e-300, 1e300, 2**31, 2**63, 2**64, float("-inf")]
-CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "é"}]
-RECORDS = [{"text": "one"}, {"messages": CHAT, "tools": "[]"}, {"prompt": "a", "completion": "b"}]
 
 
 def any_text(dice):
@@ -41,22 +38,18 @@ def damaged(dice, contents):
     return bytes(contents)
 
 
-def put(path, contents):
-    path.unlink(missing_ok=True)  # Truncating it instead makes ext4 wait for the disk.
-    path.write_bytes(contents)
-    return str(path)
+def changed(dice, value):
+    """With any value in place of one of its parts, at any depth."""
+    if not (isinstance(value, dict | list) and value) or dice.random() < 0.1:
+        return any_value(dice, 2)
+    copy = value.copy()
+    key = dice.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    copy[key] = changed(dice, value[key])
+    return copy
 
 
-def refusals(read, path, versions):
-    """How many versions of the file are refused, each with one line that names it."""
-    messages = []
-    for contents in versions:
-        try:
-            read(put(path, contents))
-        except UserError as error:
-            messages.append(str(error))
-    assert all(path.name in message and "\n" not in message for message in messages)
-    return len(messages)
+def refusals(reader, folder, versions):
+    return sum(reader.refuses(contents, folder) for contents in versions)
 
 
 def test_text_comes_back_however_it_is_saved_and_cut_into_blocks(tmp_path):
@@ -89,56 +82,27 @@ def test_records_come_back_with_their_lines_wherever_the_blocks_end(tmp_path, mo
         assert list(json_records.read(put(tmp_path / "a.json", (text + end).encode()))) == expected
 
 
-def read_documents(path):
-    return [list(getattr(document, "blocks", [])) for document in documents.read(path, None, lambda _: None)]
+@pytest.mark.parametrize("name", [name for name in READERS if name != "metrics"])
+def test_damaged_files(tmp_path, name):
+    dice, reader = random.Random(3), READERS[name]
+    for seed in reader.seeds:
+        assert not reader.refuses(seed, tmp_path)
+        assert 100 < refusals(reader, tmp_path, (damaged(dice, seed) for _ in range(500))) < 500
 
 
-def as_parquet(records):
-    file = io.BytesIO()
-    keys = {key: None for record in records for key in record}
-    pq.write_table(pa.Table.from_pylist([keys | record for record in records]), file)
-    return file.getvalue()
-
-
-WHOLE = {
-    "a.txt": LETTERS.encode("utf-16"),
-    "a.txt.gz": gzip.compress(LETTERS.encode(), mtime=0),
-    "a.jsonl": "\n".join(map(json.dumps, RECORDS)).encode(),
-    "a.json": json.dumps(RECORDS, indent=1, ensure_ascii=False).encode(),
-    "a.parquet": as_parquet(RECORDS),
-}
-
-
-@pytest.mark.parametrize("name", WHOLE)
-def test_damaged_data(tmp_path, name):
-    dice = random.Random(3)
-    assert refusals(read_documents, tmp_path / name, [WHOLE[name]]) == 0
-    assert (
-        100
-        < refusals(read_documents, tmp_path / name, (damaged(dice, WHOLE[name]) for _ in range(500)))
-        < 500
-    )
-
-
-def test_records_with_any_values(tmp_path):
+@pytest.mark.parametrize(("name", "values"), [("records", RECORDS), ("tokenizer", [TOKENIZER_CONFIG])])
+def test_json_with_any_values(tmp_path, name, values):
     dice = random.Random(4)
-    keys = ["text", "messages", "prompt", "completion", "tools"]
-    records = (dice.choice(RECORDS) | {dice.choice(keys): any_value(dice)} for _ in range(500))
-    assert (
-        100
-        < refusals(read_documents, tmp_path / "a.json", (json.dumps(one).encode() for one in records))
-        < 500
-    )
+    versions = (as_lines([changed(dice, dice.choice(values))]) for _ in range(500))
+    assert 100 < refusals(READERS[name], tmp_path, versions) < 500
 
 
-def test_damaged_toml(tmp_path):
+def test_no_line_of_metrics_keeps_a_run_from_resuming(tmp_path):
     dice = random.Random(5)
-    whole = b'model = "m"\ndata = ["a", "b"]\nsteps = 10\nlr = 1e-3\nbetas = [0.9, 0.95]\nno-shuffle = true\n'
-    assert (
-        100
-        < refusals(options.read_toml, tmp_path / "a.toml", (damaged(dice, whole) for _ in range(500)))
-        < 500
-    )
+    versions = [as_lines([METRICS, changed(dice, METRICS)]) for _ in range(150)]
+    versions += [damaged(dice, contents) for contents in versions[:50]]
+    assert refusals(READERS["metrics"], tmp_path, versions) == 0
+    assert (tmp_path / "tensorboard").exists()
 
 
 def test_toml_with_any_value_for_any_key(tmp_path):
@@ -158,19 +122,65 @@ def test_toml_with_any_value_for_any_key(tmp_path):
         "{}",
     ]
     lines = [f"{key} = {value}".encode() for key in options.OPTIONS for value in values]
-    assert len(lines) / 2 < refusals(options.read_toml, tmp_path / "a.toml", lines) < len(lines)
+    assert len(lines) / 2 < refusals(READERS["toml"], tmp_path, lines) < len(lines)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2", "mixtral", "qwen3_moe"])
 def test_configs_that_are_damaged_or_have_any_values(tmp_path, family):
     dice = random.Random(6)
     rope = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4, "beta_fast": 32}
     whole = TINY_LLAMA | {"model_type": family, "num_key_value_heads": 1, "rope_scaling": rope}
     keys = [*whole, "head_dim", "sliding_window", "layer_types", "pad_token_id", "n_inner", "hidden_act"]
+    keys += ["num_experts", "num_experts_per_tok", "mlp_only_layers", "decoder_sparse_step"]
     configs = [whole | {dice.choice(keys): any_value(dice, 1)} for _ in range(150)]
     configs += [
         whole | {"rope_scaling": rope | {dice.choice([*rope]): any_value(dice, 1)}} for _ in range(50)
     ]
     versions = [json.dumps(config).encode() for config in configs]
     versions += [damaged(dice, json.dumps(whole).encode()) for _ in range(100)]
-    assert 100 < refusals(_native.check_config, tmp_path / "config.json", versions) < len(versions)
+    assert 100 < refusals(Reader("config.json", _native.check_config, []), tmp_path, versions) < len(versions)
+
+
+def test_a_manifest_with_any_values_is_refused_or_gives_the_same_model(train, tmp_path):
+    assert train(steps=1, save_every=1).code == 0
+    (path,) = tmp_path.glob("run/checkpoints/*/manifest.json")
+    whole = json.loads(path.read_text())
+    del whole["crc32"]
+    expected = (tmp_path / "run/model/model.safetensors").read_bytes()
+    dice, refused = random.Random(7), 0
+    for _ in range(150):
+        key = dice.choice([*whole, *["parts"] * 10])
+        rest = json.dumps(whole | {key: changed(dice, whole[key])})[1:].encode()
+        put(path, b'{"crc32": %d,\n%s' % (zlib.crc32(rest), rest))
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        try:
+            _native.export_checkpoint(str(path.parent), "out", None)
+        except UserError:
+            refused += 1
+        else:
+            assert (tmp_path / "out/model.safetensors").read_bytes() == expected
+    assert 75 < refused < 150
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        pytest.param("toml", b"data = " + b"[" * 100 + b"]" * 100, id="array"),
+        pytest.param("toml", b"data = " + b"[" * 500_000, id="endless array"),
+        pytest.param("toml", b"""a . "b".'c'.""" * 50_000 + b"d = 1", id="dotted key"),
+        pytest.param("tokenizer", b"[" * 101 + b"]" * 101, id="config"),
+        pytest.param("tokenizer", b"[" * 500_000, id="endless config"),
+        pytest.param("records", as_lines([RECORDS[1] | {"tools": "[" * 101 + "]" * 101}]), id="tools"),
+    ],
+)
+def test_nesting_past_the_limit(tmp_path, name, contents):
+    reader = READERS[name]
+    with pytest.raises(UserError, match="nested more than 100 deep"):
+        reader.read(put(tmp_path / reader.file, contents))
+
+
+def test_a_tokenizer_past_the_limit(tmp_path):
+    with (tmp_path / "tokenizer.json").open("wb") as file:
+        file.truncate(100_000_001)
+    with pytest.raises(UserError, match=r"tokenizer\.json is longer than 100,000,000 bytes"):
+        hub.read_files(tmp_path, hub.TOKENIZER_FILES)

@@ -1,10 +1,13 @@
 """From the entries of --data to the engine's setting, and to the same losses in every format."""
 
+import gzip
 import json
 import struct
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from fullbore import UserError, data
@@ -92,7 +95,7 @@ def test_runs_of_small_text_files_share_a_token_file(files, monkeypatch):
         {"files": [second], "weight": 1},
     ]
     assert read_ds(first).documents == [list(b"a.txt"), list(b"b.txt")]
-    assert ready.with_users_names(f"{first}; {second}; d.npy") == "a.txt and 1 more; c.txt; d.npy"
+    assert ready.origins == {first: "a.txt and 1 more", second: "c.txt"}
 
 
 def test_the_same_tokens_give_the_same_losses_in_every_format(train):
@@ -101,6 +104,9 @@ def test_the_same_tokens_give_the_same_losses_in_every_format(train):
     ids = np.frombuffer("".join(text + "\0" for text in texts).encode(), np.uint8)
     write_lines("records.jsonl", [{"text": text} for text in texts])
     np.save("numpy.npy", ids.astype(np.int64))
+    Path("parts").mkdir()
+    np.save("parts/0.npy", ids[:101])
+    ids[101:].astype("<u2").tofile("parts/1.bin")
     ids.astype("<u2").tofile("nano.bin")
     Path("llmc.bin").write_bytes(struct.pack("<3i1012x", 20240801, 7, len(ids)) + ids.astype("<u4").tobytes())
     ids.astype("<i4").tofile("megatron.bin")
@@ -110,6 +116,8 @@ def test_the_same_tokens_give_the_same_losses_in_every_format(train):
         + (4 * (lengths.cumsum() - lengths)).astype("<i8").tobytes()
         + np.arange(len(texts) + 1, dtype="<i8").tobytes()
     )
+    Path("plain.json.gz").write_bytes(gzip.compress(json.dumps([{"text": text} for text in texts]).encode()))
+    pq.write_table(pa.table({"text": texts}), "table.parquet")
     ids.astype("<u4").tofile("trove.ds")
     lengths.cumsum().astype("<u8").tofile("trove.ds.index")
 
@@ -118,5 +126,15 @@ def test_the_same_tokens_give_the_same_losses_in_every_format(train):
         return [json.loads(line)["loss"] for line in Path("run/metrics.jsonl").read_text().splitlines()]
 
     expected = losses("numpy.npy")
-    for name in ("nano.bin", "llmc.bin", "megatron.bin", "trove.ds", "records.jsonl"):
+    assert len(set(expected)) == 3
+    for name in (
+        "nano.bin",
+        "llmc.bin",
+        "megatron",
+        "trove.ds",
+        "records.jsonl",
+        "plain.json.gz",
+        "table.parquet",
+        "parts",
+    ):
         assert losses(name) == expected, name

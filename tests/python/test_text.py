@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from fullbore import UserError, data, text_files, tokenizer
+from fullbore import UserError, text_files, tokenizer
 from fullbore.data import cuts
-from prepared import BYTES, prepared, read_ds
+from prepared import BYTES, prepared, token_file
 
 TEXT = "Grüße, 世界 🙂\n\n  second line\n"
 
@@ -140,12 +140,12 @@ def test_the_cache_follows_content_and_tokenizer_and_mends_itself(tmp_path):
     assert tokens(path, announce=said.append) == tokens(path, announce=said.append) == list(b"CACHED")
     assert len(said) == 1
 
-    cached = Path(data.token_file(str(path), BYTES, said.append))
+    cached = Path(token_file(path))
     for victim in (cached, Path(f"{cached}.index")):
         victim.write_bytes(victim.read_bytes()[:-2])
         assert tokens(path) == list(b"CACHED")
     Path(f"{cached}.metadata").unlink()
-    assert read_ds(data.token_file(str(path), BYTES, said.append)).ids == list(b"CACHED")
+    assert tokens(path) == list(b"CACHED")
 
     lowering = BYTES.load()
     lowering.normalizer = normalizers.Lowercase()

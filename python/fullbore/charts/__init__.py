@@ -12,6 +12,7 @@ from fullbore.charts.events import EventFile
 from fullbore.charts.plot import Curve, draw
 
 _SECONDS_BETWEEN_WRITES = 5.0
+_LARGEST_FP32 = 3.4e38
 _SCALARS = ("loss", "val_loss", "grad_norm", "lr")
 _CURVES = {"loss": "training", "val_loss": "validation"}
 
@@ -97,12 +98,19 @@ def _scalars_of(line: Line) -> dict[str, float]:
 
 
 def _read(metrics: Path, last_step: int) -> Iterator[Line]:
-    """The file may be gone, and a kill may have cut its last line short."""
+    """The file may be gone, a kill may have cut its last line short, and a user may have edited it."""
     with contextlib.suppress(FileNotFoundError), metrics.open("rb") as file:
         for text in file:
             try:
                 line = json.loads(text)
-                if line["step"] <= last_step:
-                    yield line
-            except (ValueError, LookupError, TypeError):
+            except (ValueError, RecursionError):
                 continue
+            if isinstance(line, dict) and type(line.get("step")) is int and 0 <= line["step"] <= last_step:
+                yield {key: value for key, value in line.items() if _is_figure(key, value)}
+
+
+def _is_figure(key: str, value: Any) -> bool:
+    numbers = value if key == "peak_memory_bytes" else [value]
+    return isinstance(numbers, list) and all(
+        type(number) in (int, float) and abs(number) <= _LARGEST_FP32 for number in numbers
+    )

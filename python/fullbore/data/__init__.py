@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fullbore.data import formats
-from fullbore.data.formats import Format, check
+from fullbore.data.formats import Format
 from fullbore.data.sources import Source, find, name_some
 from fullbore.errors import UserError
 from fullbore.tokenizer import TokenizerFiles
 
-__all__ = ["EngineData", "Source", "check", "check_field", "find", "for_engine", "token_file"]
+__all__ = ["EngineData", "Source", "check_field", "find", "for_engine"]
 
 # Small files share a token file, since a process can map only so many, and each costs a wait for the disk.
 _BYTES_A_TOKEN_FILE = 1 << 26
@@ -22,12 +22,6 @@ _BYTES_A_TOKEN_FILE = 1 << 26
 class EngineData:
     setting: list[dict[str, Any]]  # The engine's `data`.
     origins: dict[str, str]  # What each cached token file was made from.
-
-    def with_users_names(self, message: str) -> str:
-        """The engine knows text only by its cached tokens."""
-        for cached, origin in self.origins.items():
-            message = message.replace(cached, origin)
-        return message
 
 
 def for_engine(
@@ -49,11 +43,6 @@ def for_engine(
     return data
 
 
-def token_file(name: str, tokenizer: TokenizerFiles, announce: Callable[[str], None]) -> str:
-    """The file itself if it holds tokens, or else the cached tokens of its text."""
-    return _token_file([name], tokenizer, None, announce)
-
-
 def check_field(sources: list[Source], field: str | None) -> None:
     found = {formats.of(name) for source in sources for name in source.files}
     if field is not None and not found & {Format.JSON, Format.PARQUET}:
@@ -63,6 +52,7 @@ def check_field(sources: list[Source], field: str | None) -> None:
 def _token_file(
     names: list[str], tokenizer: TokenizerFiles, field: str | None, announce: Callable[[str], None]
 ) -> str:
+    """The file itself if it holds tokens, or else the cached tokens of the files' text."""
     if formats.of(names[0]) is Format.TOKENS:
         return names[0]
     from fullbore.data import cache  # A sandbox imports this package too, and has no use for NumPy or rich.

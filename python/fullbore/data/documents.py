@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fullbore import text_files
+from fullbore import json_text, text_files
 from fullbore.data import formats, json_records
 from fullbore.data.formats import Format
 from fullbore.data.json_records import Record
@@ -14,7 +14,8 @@ from fullbore.errors import UserError
 
 MAX_EXAMPLE = 1 << 22  # Characters. An example is tokenized in one piece.
 MAX_MESSAGES = 2000
-_FIELDS = ("messages", "prompt", "completion", "text")
+_LAYOUTS = (("messages",), ("prompt", "completion"), ("text",))
+_FIELDS = [field for layout in _LAYOUTS for field in layout]
 _BLOCK = 1 << 16
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -60,16 +61,22 @@ def read(path: str, field: str | None, on_read: text_files.OnRead) -> Iterator[T
 
 
 def _of_record(record: Record) -> Text | Pair | Conversation:
-    messages, prompt, completion = map(record.fields.get, ("messages", "prompt", "completion"))
-    if messages is not None:
+    layout = _layout(record.fields)
+    if "messages" in layout:
         return _conversation(record, [], _messages(record, "messages"))
-    if prompt is None or completion is None:
+    if "text" in layout:
         return _of_field(record, "text")
-    if isinstance(prompt, list):
+    if isinstance(record.fields["prompt"], list):
         return _conversation(record, _messages(record, "prompt"), _messages(record, "completion"))
     pair = Pair(record.place, _string(record, "prompt"), _string(record, "completion"))
     _check_length(record, len(pair.prompt) + len(pair.completion))
     return pair
+
+
+def _layout(fields: dict[str, Any]) -> tuple[str, ...]:
+    """A table gives every row every field, so a layout with a null in it is taken only to name that null."""
+    present = [layout for layout in _LAYOUTS if all(field in fields for field in layout)]
+    return min(present, key=lambda layout: any(fields[field] is None for field in layout), default=("text",))
 
 
 def _of_field(record: Record, field: str) -> Text | Conversation:
@@ -134,9 +141,9 @@ def _tools(record: Record) -> list[Any] | None:
     """A table may hold them as JSON text, since their schemas differ."""
     tools = record.fields.get("tools")
     try:
-        tools = json.loads(tools or "null") if isinstance(tools, str) else tools
-    except (ValueError, RecursionError):
-        raise UserError(f'{record.place}: "tools" is a string, but not valid JSON.') from None
+        tools = json_text.parse(tools or "null") if isinstance(tools, str) else tools
+    except ValueError as error:
+        raise UserError(f'{record.place}: "tools" is a string, but not valid JSON: {error}.') from None
     if tools is not None and not isinstance(tools, list):
         raise UserError(f'{record.place}: "tools" must be a list, not {_kind(tools)}.')
     return tools

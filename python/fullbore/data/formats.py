@@ -58,8 +58,6 @@ def check(name: str) -> None:
         status = os.stat(name)
     except OSError as error:
         raise cannot_read(name, error) from None
-    if stat.S_ISDIR(status.st_mode):
-        raise UserError(f"{name} is a folder. Name the files in it, as in {os.path.join(name, '*.txt')}.")
     if not stat.S_ISREG(status.st_mode):
         raise UserError(f"{name} is a pipe or a device. Save the data to a file.")
     if status.st_size == 0:

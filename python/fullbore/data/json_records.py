@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, NoReturn
 
 from fullbore import text_files
 from fullbore.errors import UserError
+from fullbore.json_text import MAX_DEPTH, TOO_DEEP, depth
 
 MAX_CHARACTERS = 1 << 25
-MAX_DEPTH = 100
 # Files that were joined with cat have a byte-order mark at each joint.
 _SPACE = re.compile("[ \t\n\ufeff]*")
 _LONGEST_WORD = len("-Infinity")
@@ -72,7 +72,7 @@ class _Cursor:
         self._check_length(end)
         # Counting is far quicker than walking, and clears nearly every record.
         brackets = self._text.count("{", self._position, end) + self._text.count("[", self._position, end)
-        if brackets > MAX_DEPTH and _depth(fields) > MAX_DEPTH:
+        if brackets > MAX_DEPTH and depth(fields) > MAX_DEPTH:
             self._refuse_depth()
         record = Record(self._place, fields)
         self._move_to(end)
@@ -122,7 +122,7 @@ class _Cursor:
             )
 
     def _refuse_depth(self) -> NoReturn:
-        raise UserError(f"{self._place}: the record is nested more than {MAX_DEPTH} deep.") from None
+        raise UserError(f"{self._place}: the record is {TOO_DEEP}.") from None
 
     def _move_to(self, position: int) -> None:
         self._line += self._text.count("\n", self._position, position)
@@ -140,11 +140,3 @@ class _Cursor:
         if blocks:
             self._text, self._position = "".join([self._text[self._position :], *blocks]), 0
         return bool(blocks)
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while nests := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
-        level = [item for nest in nests for item in (nest.values() if isinstance(nest, dict) else nest)]
-    return depth

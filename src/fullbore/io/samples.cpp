@@ -1,6 +1,5 @@
 #include "fullbore/io/samples.h"
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
 
 #include <algorithm>
@@ -124,13 +123,6 @@ int64_t Samples::count_targets(int64_t first, int64_t count) const {
     }
   }
   return targets;
-}
-
-at::Tensor Samples::read(int64_t first, int64_t count) const {
-  FULLBORE_ASSERT(!keeps_documents_apart() && count_targets(first, count) == count * options_.seq_len,
-                  "Samples with masks, documents or padding must be read as sequences");
-  const Sequences batch = sequences(first, count);
-  return at::cat({batch.inputs.narrow(1, 0, 1), batch.targets}, 1);
 }
 
 std::string Samples::fingerprint() const { return fingerprint_of(streams_, blend_); }

@@ -58,9 +58,6 @@ class Samples {
   // How many of their targets count. It reads no tokens.
   int64_t count_targets(int64_t first, int64_t count) const;
 
-  // The same as int64 [count, seq_len + 1], for plain streams only.
-  at::Tensor read(int64_t first, int64_t count) const;
-
   // 16 hex digits by which a resumed run recognises its data, whatever the files' names and formats. They
   // cover the weights' ratios, and of each stream its length, packing, tokens, masks and any documents that
   // are kept apart: all of up to 2^24 tokens, and else evenly spread parts. Checkpoints store them, so they

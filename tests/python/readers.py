@@ -1,0 +1,100 @@
+"""The parsers in Python, each with valid inputs. The property tests and the fuzzer damage those."""
+
+import gzip
+import io
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fullbore import UserError, options, tokenizer
+from fullbore.charts import Charts
+from fullbore.data import documents, parquet_records  # noqa: F401  The fuzzer watches what is imported here.
+
+LETTERS = 'ab "\\/{}[],:\t\n\x7fé世🙂\u2028'
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "é"}]
+RECORDS = [{"text": "one"}, {"messages": CHAT, "tools": "[]"}, {"prompt": "a", "completion": "b"}]
+TOKENIZER_CONFIG = {
+    "eos_token": {"content": "<e>"},
+    "bos_token": "a",
+    "added_tokens_decoder": {"2": {"content": "<e>", "special": True, "lstrip": False}},
+    "chat_template": [{"name": "default", "template": "{{ messages }}"}],
+}
+METRICS = {"step": 1, "loss": 2.5, "val_loss": 3, "tokens": 8, "seconds": 0.5, "peak_memory_bytes": [1, 2]}
+_TOML = b'model = "m"\ndata = ["a", "b"]\nsteps = 10\nlr = 1e-3\nbetas = [0.9, 0.95]\nno-shuffle = true\n'
+_DEFINITION = b'{"model": {"type": "WordLevel", "vocab": {"a": 0, "b": 1}, "unk_token": "b"}}'
+
+
+def put(path, contents):
+    path.unlink(missing_ok=True)  # Truncating it instead makes ext4 wait for the disk.
+    path.write_bytes(contents)
+    return str(path)
+
+
+@dataclass
+class Reader:
+    file: str
+    read: Callable[[str], object]
+    seeds: list[bytes]
+
+    def refuses(self, contents, folder):
+        """The only way to refuse is a UserError of one line that names the file."""
+        try:
+            self.read(put(folder / self.file, contents))
+        except UserError as error:
+            message = str(error)
+        else:
+            return False
+        assert self.file in message
+        assert "\n" not in message
+        return True
+
+
+def read_documents(path):
+    return [list(getattr(document, "blocks", [])) for document in documents.read(path, None, lambda _: None)]
+
+
+def read_tokenizer_config(path):
+    contents = {"tokenizer.json": _DEFINITION, "tokenizer_config.json": Path(path).read_bytes()}
+    files = tokenizer.TokenizerFiles(path, contents)
+    files.eos(files.load())
+    files.chat_templates()
+
+
+def read_metrics(path):
+    """It refuses nothing, and draws what it can."""
+    out = Path(path).parent
+    Charts(out, resumed_from=1000, warn=print).close()
+    for plot in out.glob("loss.svg"):
+        ElementTree.parse(plot)
+
+
+def as_lines(values):
+    return "".join(json.dumps(value) + "\n" for value in values).encode()
+
+
+def as_parquet(records):
+    file = io.BytesIO()
+    keys = {key: None for record in records for key in record}
+    pq.write_table(pa.Table.from_pylist([keys | record for record in records]), file)
+    return file.getvalue()
+
+
+READERS = {
+    "text": Reader(
+        "a.txt", read_documents, [LETTERS.encode("utf-16"), gzip.compress(LETTERS.encode(), mtime=0)]
+    ),
+    "records": Reader(
+        "a.json",
+        read_documents,
+        [as_lines(RECORDS), json.dumps(RECORDS, indent=1, ensure_ascii=False).encode()],
+    ),
+    "parquet": Reader("a.parquet", read_documents, [as_parquet(RECORDS)]),
+    "toml": Reader("a.toml", options.read_toml, [_TOML]),
+    "tokenizer": Reader("tokenizer_config.json", read_tokenizer_config, [as_lines([TOKENIZER_CONFIG])]),
+    "metrics": Reader("metrics.jsonl", read_metrics, [as_lines([METRICS, METRICS | {"step": 9, "loss": 1}])]),
+}
