@@ -105,8 +105,12 @@ class AttentionBlock : public DecoderBlock {
     const auto [x, residual] = nn::fork(pass, inputs[0], norm_);
     Tensors heads = nn::linears(pass, x, inputs_);
     for (Tensor& projected : heads) projected = projected.unflatten(-1, {-1, config().head_size});
-    const kernels::QueryKeyValue in{position(pass, heads[0], query_norm_),
-                                    position(pass, heads[1], key_norm_), heads[2]};
+    kernels::QueryKeyValue in{heads[0], heads[1], heads[2]};
+    if (config().norms_query_and_key) {
+      in.query = nn::normalize(pass, in.query, query_norm_);
+      in.key = nn::normalize(pass, in.key, key_norm_);
+    }
+    if (rotary_) rotate(pass, in);
     const Tensor& positions = pass.microbatch.positions;
     const kernels::Attention attention{
         .scale = static_cast<float>(layer_.attention_scale),
@@ -129,16 +133,13 @@ class AttentionBlock : public DecoderBlock {
   }
 
  private:
-  // Readies a query or a key.
-  Tensor position(const Pass& pass, Tensor x, const std::optional<nn::Norm>& norm) const {
-    if (norm) x = nn::normalize(pass, x, *norm);
-    if (!rotary_) return x;
-    if (const Tensor& positions = pass.microbatch.positions; positions.defined()) {
-      const auto [cos, sin] = rotary_->tables_at(positions, x.device());
-      return nn::rotate(pass, x.flatten(0, 1).unsqueeze(0), cos, sin).view_as(x);
-    }
-    const auto [cos, sin] = rotary_->tables(x.size(1), x.device());
-    return nn::rotate(pass, x, cos, sin);
+  // With given positions the tables have a row for each token, so the sequences are turned as one.
+  void rotate(const Pass& pass, kernels::QueryKeyValue& in) const {
+    const Tensor& positions = pass.microbatch.positions;
+    const auto [cos, sin] = positions.defined() ? rotary_->tables_at(positions, in.query.device())
+                                                : rotary_->tables(in.query.size(1), in.query.device());
+    for (Tensor* x : {&in.query, &in.key})
+      *x = nn::rotate(pass, x->view({-1, cos.size(0), x->size(2), x->size(3)}), cos, sin).view_as(*x);
   }
 
   DecoderConfig::Layer layer_;
@@ -146,8 +147,8 @@ class AttentionBlock : public DecoderBlock {
   std::shared_ptr<Rotary> rotary_;
   nn::Norm norm_;
   std::vector<nn::Linear> inputs_;  // Query, key, value.
-  std::optional<nn::Norm> query_norm_;
-  std::optional<nn::Norm> key_norm_;
+  nn::Norm query_norm_;             // If the model has them.
+  nn::Norm key_norm_;
   nn::Linear output_;
 };
 

@@ -28,27 +28,29 @@ Tensor weights_backward(const Pass& pass, const Router& router, const Tensor& pr
   return pass.empty_like(probabilities).zero_().scatter_(1, choices, grad);
 }
 
+// 1 for each token up to its sequence's last target, and 0 for the padding after that.
+Tensor unpadded(const Tensor& has_target) { return has_target.flip(1).cumsum(1).flip(1).clamp_max_(1); }
+
 // Reports the load and the balancing loss, and adds that loss's gradient to grad_probabilities.
 void balance(const Pass& pass, const Router& router, const Tensor& probabilities, const Tensor& choices,
              const Tensor& grad_probabilities) {
-  const Tensor& targets = pass.microbatch.targets;
-  const int64_t sequences = targets.size(0);
-  const int64_t length = targets.size(1);
-  const Tensor choices_by_sequence = choices.view({sequences, -1});
-  const Tensor load =
-      choices.new_zeros({sequences, router.experts()})
-          .scatter_add_(1, choices_by_sequence, choices.new_ones(choices_by_sequence.sizes()));
+  const Tensor has_target = upload(pass.microbatch.targets.ne(kernels::kIgnoredTarget), choices.device());
+  const auto by_sequence = [&](const Tensor& rows) { return rows.unflatten(0, has_target.sizes()); };
+  const Tensor counts = unpadded(has_target).unsqueeze(2);
+  const Tensor load = choices.new_zeros({has_target.size(0), router.experts()})
+                          .scatter_add_(1, by_sequence(choices).flatten(1),
+                                        counts.expand_as(by_sequence(choices)).flatten(1));
   pass.loss.counters.at(kExpertLoad)[router.layer].add_(load.sum(0));
 
   // The loss is linear in the probabilities, with one slope for each sequence and expert.
-  const Tensor counted = upload(sum_of_each_row(targets.ne(kernels::kIgnoredTarget)), load.device());
-  const double scale =
-      static_cast<double>(router.experts()) / static_cast<double>(length * length * router.layers);
-  const Tensor slopes = (load * counted).to(at::kFloat).mul_(scale).unsqueeze(1);
-  const Tensor terms = sum_of_each_row(probabilities.unflatten(0, targets.sizes()) * slopes);
-  pass.runtime.optimizer_kernels.add_exactly(terms.flatten(), pass.loss.counters.at(kBalanceLoss));
-  grad_probabilities.unflatten(0, targets.sizes())
-      .add_(slopes * (router.balance_loss * pass.loss.gradient_scale));
+  const Tensor lengths = counts.sum(1).clamp_min_(1);
+  const Tensor slopes = (load * sum_of_each_row(has_target) * router.experts()).to(at::kFloat) /
+                        (lengths * lengths * router.layers).to(at::kFloat);
+  const Tensor token_slopes = slopes.unsqueeze(1) * counts;
+  pass.runtime.optimizer_kernels.add_exactly(
+      sum_of_each_row(by_sequence(probabilities) * token_slopes).flatten(),
+      pass.loss.counters.at(kBalanceLoss));
+  by_sequence(grad_probabilities).add_(token_slopes * (router.balance_loss * pass.loss.gradient_scale));
 }
 
 }  // namespace

@@ -11,8 +11,9 @@ namespace fullbore::nn {
 // Gives each token its likeliest experts, by a softmax in fp32.
 //
 // The *balancing loss* of a sequence is E times the sum over the E experts of f times P, where f is the share
-// of its tokens that choose the expert, and P is their mean probability for it. A sequence weighs as much as
-// it has targets, so that no division of the batch changes the step's mean.
+// of its tokens that choose the expert, and P is their mean probability for it. What follows its last target
+// is padding, and does not count. A sequence weighs as much as it has targets, so that no division of the
+// batch changes the step's mean.
 struct Router {
   Parameter* weight = nullptr;  // [E, H]. Every tensor rank has all of it, and a term of its gradient.
   int64_t chosen = 1;           // K
