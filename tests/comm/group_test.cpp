@@ -69,14 +69,16 @@ TEST(Group, ScattersASumAndGathersItInPlace) {
   }
 }
 
-TEST(Group, AddsInAnyOrderThatIsAskedFor) {
+TEST(Group, AddsInAnyOrderThatIsAskedForAndRoundsOnce) {
   constexpr int64_t kPart = 200'001;
-  const std::vector<at::Tensor> terms = noise(4, 3 * kPart, at::kFloat);
-  const at::Tensor expected = terms[3] + terms[2] + terms[0] + terms[1];
-  run_in_group(3, [&](const Group& group) {
-    sum_in_order(group, terms[group.rank()], {2, 0, 1}, group.own_part(terms[3]), /*adds=*/true);
-  });
-  EXPECT_TRUE(terms[3].equal(expected));
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    const std::vector<at::Tensor> terms = noise(4, 3 * kPart, type);
+    const at::Tensor expected = (terms[3].to(at::kFloat) + terms[2] + terms[0] + terms[1]).to(type);
+    run_in_group(3, [&](const Group& group) {
+      sum_in_order(group, terms[group.rank()], {2, 0, 1}, group.own_part(terms[3]), /*adds=*/true);
+    });
+    EXPECT_TRUE(terms[3].equal(expected)) << type;
+  }
 }
 
 // Some parts are empty, and some longer than a ring.

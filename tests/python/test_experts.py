@@ -10,13 +10,24 @@ from safetensors.torch import load_file, save_file
 from fullbore.errors import UserError
 from reference import five_steps, load_model, make_model, train_reference
 from runs import OFFLOADS, ORDERED_KINDS, PLAIN, STRESS
-from threads import Run, first_gradients, train
+from threads import first_gradients, train, train_in_processes, train_until
 
 # Mixtral has 4 experts, so that ranks must cut their tokens to make waves. Qwen has 10, so that waves hold
 # several, and four ranks get unequal shares.
 FAMILIES = ["mixtral", "qwen3-moe"]
 SHORT = {"batch_size": 4, "steps": 2}
 BALANCED = SHORT | {"balance_loss": 0.5}
+LONGER = BALANCED | {"steps": 4}
+EVERY_AXIS = {
+    "pp": 2,
+    "dp": 2,
+    "tp": 2,
+    "sp": True,
+    "ep": 2,
+    "zero": 3,
+    "schedule": "zb-v",
+    "offload": OFFLOADS,
+}
 
 
 def spread(ep):
@@ -86,23 +97,35 @@ def test_at_equal_ep_a_reproducible_run_has_the_same_bits_in_any_layout(runs):
     assert run.column("balance_loss") == runs("qwen3-moe", dp=2, **same).column("balance_loss")
 
 
-def test_every_axis_at_once_matches_one_process(runs):
-    layout = {"pp": 2, "tp": 2, "sp": True, "zero": 3, "schedule": "zb-v", "offload": OFFLOADS} | spread(2)
-    run = runs("qwen3-moe", stress=STRESS, strict=True, **layout, **BALANCED)
-    alone = runs("qwen3-moe", **BALANCED)
+def assert_matches_one_process(run, alone):
     assert run.column("loss") == pytest.approx(alone.column("loss"), rel=1e-6)
     assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=1e-5)
+    assert run.column("expert_load") == alone.column("expert_load")
     torch.testing.assert_close(run.weights, alone.weights, rtol=0, atol=1e-5)
+
+
+def test_every_axis_at_once_matches_one_process(runs):
+    run = runs("qwen3-moe", stress=STRESS, strict=True, **EVERY_AXIS, **LONGER)
+    assert_matches_one_process(run, runs("qwen3-moe", **LONGER))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(EVERY_AXIS, {}), ({}, EVERY_AXIS), (spread(4), {"dp": 4, "ep": 2, "zero": 1, "tp": 2})],
+    ids=["to one process", "from one process", "to another ep and tp"],
+)
+def test_a_checkpoint_moves(runs, before, after, tmp_path):
+    same = runs.settings_of("qwen3-moe") | LONGER
+    train_until(tmp_path, 2, **same, **before)
+    resumed = train(tmp_path, resume=True, **same, **after)
+    assert resumed.description["resumed_from"] == 2
+    assert_matches_one_process(resumed, runs("qwen3-moe", **LONGER))
 
 
 def test_processes_over_gloo(runs, command, tmp_path):
     same = BALANCED | spread(2)
-    settings = runs.settings_of("qwen3-moe") | same | {"threads": 1, "transport": "gloo", "out": tmp_path}
-    settings["data"] = settings["data"][0]
-    del settings["shuffle"]
-    outcome = command("train", *(f"--{key.replace('_', '-')}={value}" for key, value in settings.items()))
-    assert outcome.code == 0, outcome.stderr
-    Run.read(tmp_path).assert_same_bits(runs("qwen3-moe", **same))
+    run = train_in_processes(command, tmp_path, transport="gloo", **runs.settings_of("qwen3-moe") | same)
+    run.assert_same_bits(runs("qwen3-moe", **same))
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -5,10 +5,17 @@ import pytest
 import torch_schedules
 from reference import five_steps
 from runs import OFFLOADS, ORDERED_KINDS, STRESS
-from threads import Run, train
+from threads import train, train_in_processes
+
+# From three tensor ranks on, it matters in which order a transport adds, and how often it rounds.
+THREE_TERMS = {"tp": 3, "sp": True, "dtype": "bf16"}
 
 
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zb-v"])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("schedule", [slow("gpipe"), slow("1f1b"), "zb-v"])
 @pytest.mark.parametrize("pp", [2, 3, 4])
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
 def test_each_family_at_each_depth(runs, name, pp, schedule):
@@ -54,22 +61,13 @@ def test_schedules_dumped_from_pytorch(runs, schedule, tmp_path):
             {"dp": 3, "zero": 3, "offload": ",".join(OFFLOADS), "reproducible": True},
             {"reproducible": True},
         ),
-        ("gloo", {"tp": 2, "sp": True}, {"tp": 2, "sp": True}),
+        ("gloo", THREE_TERMS, THREE_TERMS),
     ],
     ids=str,
 )
 def test_real_processes(runs, transport, layout, alike, command, tmp_path):
-    settings = (
-        runs.settings_of("gpt2") | layout | {"threads": 1, "transport": transport, "out": tmp_path / "run"}
-    )
-    settings["data"] = settings["data"][0]
-    del settings["shuffle"]
-    flags = {f"--{key.replace('_', '-')}": value for key, value in settings.items()}
-    outcome = command(
-        "train", *(flag if value is True else f"{flag}={value}" for flag, value in flags.items())
-    )
-    assert outcome.code == 0, outcome.stderr
-    Run.read(tmp_path / "run").assert_same_bits(runs("gpt2", **alike))
+    run = train_in_processes(command, tmp_path, transport=transport, **runs.settings_of("gpt2") | layout)
+    run.assert_same_bits(runs("gpt2", **alike))
 
 
 def test_post_validation_with_dropout_and_a_shared_master(runs):
@@ -124,7 +122,7 @@ def test_offload_and_recomputation(runs, offload, recompute, layout):
     ],
     ids=str,
 )
-@pytest.mark.parametrize(("name", "dtype"), [("gpt2", "fp32"), ("llama", "bf16"), ("qwen3", "fp16")])
+@pytest.mark.parametrize(("name", "dtype"), [("gpt2", "fp32"), ("llama", "bf16"), slow("qwen3", "fp16")])
 def test_reproducible_on_any_layout(runs, name, dtype, layout):
     # In bf16 the head works in chunks, and adds to its gradient within its backward.
     same = {

@@ -68,6 +68,17 @@ def train(out, strict=False, **settings):
     return Run.read(out, on_ranks(settings | {"out": out}, body, strict)[0])
 
 
+def train_in_processes(command, out, shuffle, data, **settings):
+    """The same through the `command` fixture, which starts real ranks."""
+    flags = {
+        f"--{key.replace('_', '-')}": value for key, value in (settings | {"out": out, "threads": 1}).items()
+    }
+    words = [flag if value is True else f"{flag}={value}" for flag, value in flags.items()]
+    outcome = command("train", *words, *([] if shuffle else ["--no-shuffle"]), "--data", *data)
+    assert outcome.code == 0, outcome.stderr
+    return Run.read(out)
+
+
 def train_until(out, step, companions=None, strict=False, **settings):
     """Has one rank ask to stop during `step`, which leaves a checkpoint of that step."""
     askers = []

@@ -1,5 +1,6 @@
 #include "fullbore/comm/group.h"
 
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/util/accumulate.h>
@@ -8,6 +9,7 @@
 #include <mutex>
 #include <numeric>
 
+#include "fullbore/base/arithmetic.h"
 #include "fullbore/base/error.h"
 #include "fullbore/comm/backend.h"
 #include "fullbore/comm/ordered_sum.h"
@@ -35,6 +37,17 @@ at::Tensor cargo(const at::Tensor& tensor) {
 at::Tensor landing(const at::Tensor& tensor, at::Device reachable) {
   if (tensor.device().type() == reachable.type()) return tensor;
   return at::empty(tensor.sizes(), tensor.options().device(reachable));
+}
+
+// Shared memory adds in the order of the ranks. Gloo's order depends on an element's place, and it rounds
+// each partial sum of 16-bit numbers, so it only moves the terms.
+bool is_gloo(const Group::Connection& connection) { return connection.backend().getBackendName() == "gloo"; }
+
+void sum_in_parts(const Group& group, const at::Tensor& terms) {
+  const int64_t count = terms.numel();
+  const at::Tensor padded = at::constant_pad_nd(terms, {0, round_up(count, group.size()) - count});
+  group.all_gather(group.reduce_scatter(padded), padded);
+  terms.copy_(padded.narrow(0, 0, count));
 }
 
 void copy_back(const at::Tensor& tensor, const at::Tensor& landed) {
@@ -154,6 +167,8 @@ at::Tensor Group::own_part(const at::Tensor& whole) const {
 void Group::all_reduce(const at::Tensor& tensor) const {
   if (size() == 1 || tensor.numel() == 0) return;
   const at::Tensor terms = flat(tensor);
+  const bool order_matters = size() > 2 && terms.is_floating_point();
+  if (order_matters && is_gloo(*connection_)) return sum_in_parts(*this, terms);
   std::vector sums{terms.to(connection_->reachable())};
   connection_->call("A sum", std::nullopt, [&] { return connection_->backend().allreduce(sums); });
   copy_back(terms, sums[0]);
@@ -183,8 +198,7 @@ void Group::all_gather(const at::Tensor& own, const at::Tensor& whole) const {
 at::Tensor Group::reduce_scatter(const at::Tensor& whole) const {
   at::Tensor own = own_part(whole.detach());
   if (size() == 1 || whole.numel() == 0) return own;
-  if (connection_->backend().getBackendName() == "gloo") {
-    // Its own is an all-reduce, which moves twice as much.
+  if (is_gloo(*connection_)) {  // Whose own is also an all-reduce, which moves twice as much.
     std::vector<int> ranks(size());
     std::iota(ranks.begin(), ranks.end(), 0);
     sum_in_order(*this, flat(whole), ranks, flat(own), /*adds=*/false);

@@ -1,6 +1,9 @@
 #include "fullbore/comm/ordered_sum.h"
 
+#include <ATen/OpMathType.h>
+
 #include <algorithm>
+#include <span>
 
 namespace fullbore {
 
@@ -21,13 +24,9 @@ void sum_in_order(const Group& group, const at::Tensor& terms, const std::vector
     const at::Tensor sent = buffer(0).copy_(terms.view({ranks, -1}).narrow(1, first, part.numel()));
     const at::Tensor received = buffer(1);
     group.all_to_all(sent, one_each, received, one_each);
-    for (const int rank : order) {
-      if (adds || rank != order.front()) {
-        part.add_(received[rank]);
-      } else {
-        part.copy_(received[rank]);
-      }
-    }
+    const at::Tensor total = (adds ? part : received[order.front()]).to(at::toOpMathType(sum.scalar_type()));
+    for (const int rank : std::span(order).subspan(adds ? 0 : 1)) total.add_(received[rank]);
+    if (!total.is_same(part)) part.copy_(total);
   }
 }
 
