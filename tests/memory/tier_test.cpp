@@ -63,5 +63,11 @@ TEST_F(Tiered, ANewTensorInTheOldMemoryIsNotTakenForOneThatLeft) {
   EXPECT_EQ(all.bytes(), 804);
 }
 
+TEST_F(Tiered, ASavedTensorOutlivesItsList) {
+  const Saved saved = SavedTensors().save(filled(100, 1));
+  saved.swap_out(tier);
+  EXPECT_TRUE(saved.get().equal(filled(100, 1)));
+}
+
 }  // namespace
 }  // namespace fullbore

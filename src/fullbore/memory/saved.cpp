@@ -1,46 +1,52 @@
 #include "fullbore/memory/saved.h"
 
 #include <optional>
+#include <unordered_map>
 
 namespace fullbore {
 
+struct Saved::Ledger {
+  std::unordered_multimap<const void*, Entry*> entries;  // Those that are not swapped out.
+  int64_t bytes = 0;
+};
+
 struct Saved::Entry : std::enable_shared_from_this<Entry> {
   // Detached, or a node that saves its own output would keep itself alive.
-  Entry(SavedTensors& owner, const at::Tensor& saved)
-      : owner(owner),
+  Entry(std::shared_ptr<Ledger> owner, const at::Tensor& saved)
+      : ledger(std::move(owner)),
         tensor(saved.detach()),
         device(saved.device()),
         type(saved.scalar_type()),
         bytes(static_cast<int64_t>(saved.nbytes())) {
-    owner.bytes_ += bytes;
+    ledger->bytes += bytes;
     list(saved);
   }
 
   ~Entry() {
     unlist();
-    owner.bytes_ -= bytes;
+    ledger->bytes -= bytes;
   }
 
   void list(const at::Tensor& resident) {
     if (address) return;
     address = resident.const_data_ptr();
-    owner.entries_.emplace(*address, this);
+    ledger->entries.emplace(*address, this);
   }
 
   void unlist() {
     if (!address) return;
-    auto place = owner.entries_.equal_range(*address).first;
+    auto place = ledger->entries.equal_range(*address).first;
     while (place->second != this) ++place;
-    owner.entries_.erase(place);
+    ledger->entries.erase(place);
     address.reset();
   }
 
-  SavedTensors& owner;
+  std::shared_ptr<Ledger> ledger;
   Swappable tensor;
   at::Device device;
   at::ScalarType type;
   int64_t bytes;
-  std::optional<const void*> address;  // Under which the owner lists it.
+  std::optional<const void*> address;  // Under which the ledger lists it.
 };
 
 at::Tensor Saved::get() const {
@@ -65,18 +71,22 @@ void Saved::swap_in() const {
   if (entry_) entry_->tensor.swap_in();
 }
 
+SavedTensors::SavedTensors() : ledger_(std::make_shared<Saved::Ledger>()) {}
+
+int64_t SavedTensors::bytes() const { return ledger_->bytes; }
+
 Saved SavedTensors::save(const at::Tensor& tensor) {
   Saved saved;
   if (!tensor.defined()) return saved;
   saved.sizes_ = at::DimVector(tensor.sizes());
-  for (auto [place, end] = entries_.equal_range(tensor.const_data_ptr()); place != end; ++place) {
+  for (auto [place, end] = ledger_->entries.equal_range(tensor.const_data_ptr()); place != end; ++place) {
     Saved::Entry& held = *place->second;
     if (held.bytes == static_cast<int64_t>(tensor.nbytes()) && held.type == tensor.scalar_type()) {
       saved.entry_ = held.shared_from_this();
       return saved;
     }
   }
-  saved.entry_ = std::make_shared<Saved::Entry>(*this, tensor);
+  saved.entry_ = std::make_shared<Saved::Entry>(ledger_, tensor);
   return saved;
 }
 

@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <unordered_map>
 #include <utility>
 
 #include "fullbore/memory/tier.h"
@@ -27,25 +26,26 @@ class Saved {
  private:
   friend class SavedTensors;
   struct Entry;
+  struct Ledger;
 
   std::shared_ptr<Entry> entry_;
   at::DimVector sizes_;
 };
 
-// All that a rank has saved. It outlives its handles, and one thread uses it.
+// All that a rank has saved. One thread uses it. A handle may outlive it, as in a piece of a graph that a
+// user's module has kept.
 class SavedTensors {
  public:
+  SavedTensors();
+
   // The tensor is contiguous, or undefined. Saving the same memory twice counts it once.
   Saved save(const at::Tensor& tensor);
 
   // Wherever they are.
-  int64_t bytes() const { return bytes_; }
+  int64_t bytes() const;
 
  private:
-  friend struct Saved::Entry;
-
-  std::unordered_multimap<const void*, Saved::Entry*> entries_;  // Those that are not swapped out.
-  int64_t bytes_ = 0;
+  std::shared_ptr<Saved::Ledger> ledger_;
 };
 
 }  // namespace fullbore

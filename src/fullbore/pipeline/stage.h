@@ -2,7 +2,6 @@
 
 #include <deque>
 #include <map>
-#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -12,20 +11,11 @@
 
 namespace fullbore::pipeline {
 
-// A user's module may keep a piece of a graph, and so a saved tensor, for longer than the engine lives. The
-// list in which that tensor is entered must then stay too.
-struct DeleteUnlessInUse {
-  void operator()(SavedTensors* saved) const {
-    if (saved->bytes() == 0) delete saved;
-  }
-};
-
 // What the stages of a rank share.
 struct Workspace {
   const Runtime& runtime;
   nn::Peers peers;
-  std::unique_ptr<SavedTensors, DeleteUnlessInUse> owned_saved{new SavedTensors};
-  SavedTensors& saved = *owned_saved;
+  SavedTensors saved;
   nn::StepLoss loss;
   Mailboxes mailboxes;
 
