@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include "fullbore/base/clock.h"
+#include "fullbore/base/error.h"
 
 namespace fullbore::pipeline {
 
@@ -53,6 +54,7 @@ void Executor::perform(const Action& action, std::span<const nn::Microbatch> mic
   Stage& stage = stages_.at(block);
   switch (action.op) {
     case Op::Forward:
+      FULLBORE_ASSERT(microbatch < std::ssize(microbatches), "The batch has no microbatch ", microbatch);
       parameters_.bind_weights(block);
       return compute(action.op, action, [&] { stage.forward(microbatch, microbatches[microbatch], random); });
     case Op::Forget:
@@ -106,6 +108,8 @@ void Executor::swap(const Action& action, Stage& stage) {
 }
 
 void Executor::discard() {
+  // A neighbour may still be in its forwards, and this rank may be about to end.
+  links_.finish_sends();
   workspace_.mailboxes.clear();
   for (auto& [index, stage] : stages_) stage.discard();
   parameters_.release_all();

@@ -40,6 +40,10 @@ void Links::send(int rank, Message message) {
 
 Delivery Links::receive(int rank) { return incoming_.at(rank).post(); }
 
+void Links::finish_sends() const {
+  for (const auto& [rank, channel] : outgoing_) channel.last_send.wait();
+}
+
 double Links::measure_latency() {
   double round_trips = 0;
   for (const auto& [neighbour, channel] : outgoing_) round_trips += fastest_round_trip(neighbour);

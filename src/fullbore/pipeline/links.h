@@ -18,6 +18,8 @@ class Links {
   // These only post the transfer.
   void send(int rank, Message message);
   Delivery receive(int rank);
+  // Waits until all that was posted has been sent.
+  void finish_sends() const;
 
   // Collective, while no transfer is under way: the seconds that a message like the last one sent takes to
   // reach a neighbour, as the mean over the neighbours.
