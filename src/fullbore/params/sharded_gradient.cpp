@@ -23,8 +23,8 @@ void ShardedGradient::bind() {
   unit_.bind_gradient(accumulator_.get());
 }
 
-Event ShardedGradient::reduce() {
-  if (accumulator_.empty()) return {};
+std::optional<Event> ShardedGradient::reduce() {
+  if (accumulator_.empty()) return std::nullopt;
   const at::Tensor terms = std::exchange(accumulator_, {}).get();
   unit_.seal_gradient(terms);
 
@@ -35,7 +35,7 @@ Event ShardedGradient::reduce() {
     claim(terms);
     owners_.reduce(terms, shard_.in(sum, kept_), adds);
   });
-  return in_place ? Event() : reduced;
+  return in_place ? std::nullopt : std::optional(reduced);
 }
 
 void ShardedGradient::reduce_rows() {

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "fullbore/comm/group.h"
@@ -33,8 +34,8 @@ class ShardedGradient {
   void bind();
   void unbind() const { unit_.bind_gradient({}); }
 
-  // These only start the work. The event says when the accumulator's memory is free again.
-  Event reduce();
+  // These only start the work. The event says when the accumulator's memory is free again, if it is to be.
+  std::optional<Event> reduce();
   void reduce_rows();
   // After the step's last reduction: adds the look-ups' rows, and sums over the copies.
   void complete();

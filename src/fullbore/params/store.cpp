@@ -148,12 +148,12 @@ void ParameterStore::park_gradient(int block) {
 }
 
 void ParameterStore::reduce(int block, bool last) {
-  Event freed;
+  Event freed;  // The stream runs its tasks in order, so the last that frees anything stands for all.
   for_gradients_of(block, [&](ShardedGradient& gradient, const Use& use) {
     if (use.looks_up) {
       gradient.reduce_rows();
     } else {
-      freed = gradient.reduce();
+      freed = gradient.reduce().value_or(freed);
     }
     if (last && ++finished_users_[use.held] == users_[use.held]) gradient.complete();
   });
