@@ -32,7 +32,8 @@ def layouts(schedules_each):
 
     kinds, dtypes = deck(KINDS), deck(DTYPES)
     offloads = deck([[], *([part] for part in OFFLOADS), OFFLOADS])
-    accumulations, names = deck(["shard", "full"]), deck(["gpt2", "llama"])
+    # Not llama: the data starts with its padding token, whose zeros the norms magnify past what fp16 holds.
+    accumulations, names = deck(["shard", "full"]), deck(["gpt2", "mistral"])
     for sharding, pp, _ in itertools.product(SHARDINGS, (1, 2, 3), range(schedules_each)):
         choices = {"schedule": next(kinds), "dtype": next(dtypes), "offload": next(offloads)}
         yield next(names), sharding | choices | {"pp": pp, "accumulate": next(accumulations)}
@@ -46,9 +47,8 @@ def layouts(schedules_each):
 def test_every_stage_follows_the_reference(runs, name, layout):
     same = PLAIN | {"batch_size": 12, "steps": 3}
     dtype = layout["dtype"]
-    scale = (
-        {"loss_scale": 256} if dtype == "fp16" else {}
-    )  # No step overflows, which the reference would not skip.
+    # So that no step overflows, which the reference would not skip.
+    scale = {"loss_scale": 256} if dtype == "fp16" else {}
     run = runs(name, stress=STRESS, strict=True, **same, **scale, **layout)
     if dtype == "fp32":
         runs.reference(name, **same).assert_matched_by(run)
