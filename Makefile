@@ -50,11 +50,12 @@ format: .venv/.linters
 	@echo clang-format; $(BIN)/clang-format -i $(CPP_FILES)
 
 bench: build
-	$(BIN)/python -u benchmarks/train_speed.py $(BENCH)
+	@$(WITH_TOOLS) cmake --build --preset dev --target bench_peak
+	$(BIN)/python -u benchmarks/train_speed.py --peak build/dev/benchmarks/bench_peak $(BENCH)
 
 bench-zero: build
 	for model in small 135m; do $(BIN)/python -u benchmarks/train_speed.py --model $$model --heat 2 \
-		--only fullbore-zero-3,torch-fsdp2,torch-fsdp2-compile,torch-fsdp2-lean $(BENCH) || exit; done
+		--only fullbore-zero-3,fullbore-reproducible,torch-fsdp2,torch-fsdp2-compile,torch-fsdp2-lean $(BENCH) || exit; done
 
 bench-tensor: build
 	$(BIN)/python -u benchmarks/train_speed.py --only fullbore-tp,fullbore-sp,torch-tp,torch-tp-compile,torch-sp $(BENCH)

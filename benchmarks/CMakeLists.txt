@@ -3,3 +3,8 @@ target_link_libraries(bench_kernels PRIVATE fullbore_kernels benchmark::benchmar
 
 add_executable(bench_emulation emulation.cpp)
 target_link_libraries(bench_emulation PRIVATE fullbore_engine)
+
+add_executable(bench_peak peak.cpp)
+target_include_directories(bench_peak PRIVATE .)
+target_compile_options(bench_peak PRIVATE -O3)
+target_link_libraries(bench_peak PRIVATE fullbore_base hwy::hwy)

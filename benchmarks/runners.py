@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fullbore.place import Place, take_cores, usable_cores
-from shapes import SEQUENCE, SHAPES
+from shapes import SHAPES
 
 STEPS = 1000  # No race is longer. Up to this many, Fullbore prints a line for each.
 FULLBORE_LAYOUTS = {
@@ -21,8 +21,9 @@ FULLBORE_LAYOUTS = {
     "1f1b": ["--pp=2", "--schedule=1f1b"],
     "interleaved": ["--pp=2", "--schedule=interleaved"],
     "dp": ["--dp=2"],
-    "1": [],
+    "1": ["--dp=1"],
     "zero-3": ["--dp=2", "--zero=3"],
+    "reproducible": ["--dp=2", "--zero=3", "--reproducible"],
     "tp": ["--tp=2"],
     "sp": ["--tp=2", "--sp"],
 }
@@ -47,7 +48,7 @@ class Contestant:
     @property
     def replicas(self) -> int:
         """Among which a step's batch is divided."""
-        return 2 if self.layout in ("dp", "zero-3", "fsdp2") else 1
+        return 2 if self.layout in ("dp", "zero-3", "reproducible", "fsdp2") else 1
 
     @property
     def name(self) -> str:
@@ -58,6 +59,24 @@ class Contestant:
     @property
     def is_peer(self) -> bool:
         return self.system == "torch"
+
+
+CONTESTANTS = {
+    contestant.name: contestant
+    for contestant in [
+        *(Contestant("fullbore", layout, dtype) for dtype in ("fp32", "bf16") for layout in FULLBORE_LAYOUTS),
+        *(
+            Contestant("torch", layout, compiled=c)
+            for layout in ("1", "dp", "1f1b", "fsdp2", "tp", "sp")
+            for c in (False, True)
+        ),
+        Contestant("torch", "fsdp2", lean=True),
+        # PyTorch cannot compile a split backward, so ZB-V has no compiled twin.
+        Contestant("torch", "zb-v"),
+        # On a CPU without bf16 products, one step of these takes minutes.
+        *(Contestant("torch", layout, "bf16", compiled=c) for layout in ("1", "dp") for c in (False, True)),
+    ]
+}
 
 
 class Runner:
@@ -102,9 +121,9 @@ class Runner:
                 os.killpg(process.pid, number)
 
     def _start_fullbore(self, model: str, inputs: Path, flags: list[str]) -> None:
-        who = self.contestant
+        who, shape = self.contestant, SHAPES[model]
         command = [sys.executable, "-m", "fullbore", "train", *flags, *FULLBORE_LAYOUTS[who.layout]]
-        command += [f"--model={inputs}", f"--seq-len={SEQUENCE}", f"--batch-size={SHAPES[model].batch}"]
+        command += [f"--model={inputs}", f"--seq-len={shape.sequence}", f"--batch-size={shape.batch}"]
         command += [f"--micro-batch-size={who.micro_batch}", "--lr=1e-4", "--no-shuffle", "--timeout=3600"]
         self._processes.append(
             subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)

@@ -1,6 +1,6 @@
 """The Llama models on which training is timed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 HEAD_SIZE = 64
@@ -16,6 +16,12 @@ class Shape:
     vocabulary: int
     batch: int  # Sequences a step.
     tied: bool = False
+    sequence: int = SEQUENCE
+
+    @property
+    def tokens(self) -> int:
+        """A step."""
+        return self.batch * self.sequence
 
     @property
     def heads(self) -> int:
@@ -25,7 +31,7 @@ class Shape:
     def attention_flop(self) -> int:
         """For one token through one layer, forward and backward; likewise below."""
         weights = 2 * self.hidden * (self.hidden + self.kv_heads * HEAD_SIZE)
-        return 6 * weights + 6 * SEQUENCE * self.hidden
+        return 6 * weights + 6 * self.sequence * self.hidden
 
     @property
     def mlp_flop(self) -> int:
@@ -48,7 +54,7 @@ class Shape:
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.kv_heads,
             "vocab_size": self.vocabulary,
-            "max_position_embeddings": SEQUENCE,
+            "max_position_embeddings": self.sequence,
             "tie_word_embeddings": self.tied,
         }
 
@@ -60,3 +66,4 @@ SHAPES = {
     "135m": Shape(layers=30, hidden=576, mlp=1536, kv_heads=3, vocabulary=49152, batch=4, tied=True),
     "1b": Shape(layers=22, hidden=2048, mlp=5632, kv_heads=4, vocabulary=32000, batch=2),
 }
+SHAPES |= {f"{name}-2048": replace(SHAPES[name], batch=2, sequence=2048) for name in ("small", "135m")}

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shapes import HEAD_SIZE, SEQUENCE, Shape
+from shapes import HEAD_SIZE, Shape
 
 
 class Attention(nn.Module):
@@ -16,7 +16,9 @@ class Attention(nn.Module):
         self.norm = nn.RMSNorm(shape.hidden, eps=1e-6)
         self.qkv = nn.Linear(shape.hidden, sum(self.heads) * HEAD_SIZE, bias=False)
         self.out = nn.Linear(shape.hidden, shape.hidden, bias=False)
-        angles = torch.outer(torch.arange(SEQUENCE), 10000 ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE))
+        angles = torch.outer(
+            torch.arange(shape.sequence), 10000 ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
+        )
         self.cos, self.sin = angles.cos()[:, None], angles.sin()[:, None]  # DDP would broadcast buffers.
 
     def forward(self, x: Tensor) -> Tensor:

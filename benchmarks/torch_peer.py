@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import loss_parallel
 
 import torch_llama
 import torch_sharding
-from shapes import SEQUENCE, SHAPES
+from shapes import SHAPES
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -189,10 +189,9 @@ def make_optimizer(parameters: list[nn.Parameter]) -> torch.optim.AdamW:
 def train(args: argparse.Namespace) -> Iterator[dict[str, float]]:
     trainer = make_trainer(args)
     optimizer = make_optimizer(trainer.parameters)
-    samples = torch.from_numpy(np.load(args.data)).long().unfold(0, SEQUENCE + 1, SEQUENCE)
-    for batch in itertools.islice(
-        itertools.cycle(torch.split(samples, SHAPES[args.model].batch)), args.steps
-    ):
+    shape = SHAPES[args.model]
+    samples = torch.from_numpy(np.load(args.data)).long().unfold(0, shape.sequence + 1, shape.sequence)
+    for batch in itertools.islice(itertools.cycle(torch.split(samples, shape.batch)), args.steps):
         loss = trainer.backward(batch.to(args.device))
         norm = trainer.gradient_norm()
         for group in optimizer.param_groups:  # One call cannot take both DTensors and plain ones.

@@ -1,6 +1,9 @@
+#include <ATen/Parallel.h>
+
 #include <cmath>
 
 #include "fullbore/base/error.h"
+#include "fullbore/kernels/cpu/amx_product.h"
 #include "kernels/oracle.h"
 #include "support/errors.h"
 
@@ -51,7 +54,7 @@ TEST(Matmul, HandlesEveryTypeAndOrientation) {
 
 TEST(Matmul, HandlesSizesPastEachLevelOfBlocking) {
   for (const auto [m, k, n] :
-       {ProductShape{1031, 20, 19}, {7, 1100, 1091}, {8, 650, 1152}, {1030, 601, 5}, {3, 5, 50257}}) {
+       {ProductShape{1031, 20, 19}, {7, 1100, 1091}, {8, 650, 1152}, {1030, 701, 5}, {3, 5, 50257}}) {
     for (const bool transposed : {false, true}) {
       SCOPED_TRACE(cat(m, "x", k, "x", n, ", transposed ", transposed));
       const auto type = transposed ? at::kBFloat16 : at::kFloat;
@@ -112,6 +115,32 @@ TEST_F(CpuMatmul, AccumulatesWithTheBitsOfAProductAndThenASum) {
     const Tensor expected = accumulator + product(kernels_, a, b);
     kernels_.matmul(a, b, {.addend = accumulator}, accumulator);
     EXPECT_TRUE(same_bits(accumulator, expected));
+  }
+}
+
+TEST_F(CpuMatmul, GivesTheSameProductsThroughMklOnAnyNumberOfThreads) {
+  if (!cpu::has_amx_product()) GTEST_SKIP() << "This libtorch has no MKL.";
+  const int threads = at::get_num_threads();
+  for (const auto [m, k, n] : {ProductShape{1, 1, 1}, {5, 1, 3}, {1, 9, 17}, {257, 70, 513}}) {
+    for (const int way : {0, 1, 2, 3}) {
+      SCOPED_TRACE(cat(m, "x", k, "x", n, ", way ", way));
+      const Tensor a = operand(m, k, at::kBFloat16, way / 2 == 1);
+      const Tensor b = operand(k, n, at::kBFloat16, way % 2 == 1);
+      const Epilogue epilogue{normal({n}, at::kBFloat16), normal({m, n}, at::kBFloat16)};
+      const Tensor sum = exact(a).mm(exact(b)) + exact(epilogue.addend);
+      const Tensor full = blank_like(epilogue.addend);
+      cpu::amx_product(a, b, epilogue, full);
+      EXPECT_TRUE(close(full, sum + exact(epilogue.bias)));
+
+      Tensors accumulators;
+      for (const int count : {1, 3, threads}) {
+        at::set_num_threads(count);
+        const Tensor& accumulator = accumulators.emplace_back(epilogue.addend.to(at::kFloat));
+        cpu::amx_product(a, b, {.addend = accumulator}, accumulator);
+      }
+      EXPECT_TRUE(close(accumulators[0], sum));
+      EXPECT_TRUE(same_bits(accumulators[0], accumulators[1]));
+    }
   }
 }
 

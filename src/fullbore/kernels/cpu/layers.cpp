@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "fullbore/kernels/cpu/amx_product.h"
 #include "fullbore/kernels/cpu/back_end.h"
 #include "fullbore/kernels/cpu/checks.h"
 #include "fullbore/kernels/cpu/parallel.h"
@@ -31,11 +32,13 @@ void matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue, const Te
   const Matrix right = matrix_of(b);
   FULLBORE_ASSERT(left.columns == right.rows, "cannot multiply ", a.sizes(), " by ", b.sizes());
   const Tensor& bias = epilogue.bias;
-  run(MatmulJob{.a = left,
-                .b = right,
-                .bias = bias.defined() ? checked(bias, right.columns, bias.scalar_type()) : Array{},
-                .addend = like_or_none(out, epilogue.addend),
-                .out = checked(out, {left.rows, right.columns}, out.scalar_type())});
+  const MatmulJob job{.a = left,
+                      .b = right,
+                      .bias = bias.defined() ? checked(bias, right.columns, bias.scalar_type()) : Array{},
+                      .addend = like_or_none(out, epilogue.addend),
+                      .out = checked(out, {left.rows, right.columns}, out.scalar_type())};
+  if (prefers_amx_product(a, b)) return amx_product(a, b, epilogue, out);
+  run(job);
 }
 
 void add_row_sum(const Tensor& x, const Tensor& sum) {

@@ -24,7 +24,9 @@ namespace fullbore::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kMaxRows = 43 * kStripRows;
-constexpr int64_t kMaxDepth = 512;
+constexpr int64_t kMaxDepth = 640;
+// A block that is no deeper than this has room for twice the rows, over which b is packed half as often.
+constexpr int64_t kShallowDepth = 256;
 // The columns whose partial sums are kept from one step to the next.
 constexpr int64_t kMaxColumns = 1024;
 
@@ -86,7 +88,7 @@ class Rectangle {
         rows_(rows),
         depth_{0, job.a.columns},
         columns_(columns),
-        step_rows_(rows.piece_size(kMaxRows, kStripRows)),
+        step_rows_(rows.piece_size(depth_.size() <= kShallowDepth ? 2 * kMaxRows : kMaxRows, kStripRows)),
         step_depth_(depth_.piece_size(kMaxDepth, kLineFloats)),
         one_pass_(depth_.size() <= step_depth_),
         step_columns_(columns.piece_size(one_pass_ ? columns.size() : kMaxColumns, kPanelColumns)) {
