@@ -51,9 +51,10 @@ def run(given: dict[str, Any], output: Output | None, launcher: Launcher | None,
 def _prepare(given: dict[str, Any], output: Output | None, timeout: float, display: Display) -> Job:
     """The quick checks come first, then downloading and tokenizing."""
     sources = {key: data.find(given[key], display.say) for key in _DATA if key in given}
+    all_sources = [source for found in sources.values() for source in found]
+    data.check_field(all_sources, given.get("field"))
     if output is not None:
-        names = [name for found in sources.values() for source in found for name in source.files]
-        output.check([*names, given["model"]])
+        output.check([*(name for source in all_sources for name in source.files), given["model"]])
     once = "val_data" if output is not None else "data"
     if any(source.weight is not None for source in sources.get(once, [])):
         raise UserError(f"--{once.replace('_', '-')} takes no weights: each sample is evaluated once.")

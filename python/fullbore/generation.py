@@ -64,12 +64,9 @@ def generate(given: dict[str, Any]) -> Iterator[str]:
 
 def _encode(text: str, files: TokenizerFiles, codec: Tokenizer, *, as_message: bool) -> list[int]:
     if as_message:
-        turns = [{"role": "user", "content": text}, {"role": "assistant", "content": "Yes"}]
+        question = Conversation("--chat", [{"role": "user", "content": text}], None, 1, len(text))
         with contextlib.closing(Sandboxes(files, codec)) as sandboxes:
-            ((whole, answers),) = sandboxes.render([Conversation("--chat", turns, None, 1, len(text))])
-        if not answers:
-            raise UserError(f"--chat: the chat template of {files.origin} marks no place for an answer.")
-        text = whole[: answers[0][0]]
+            ((text, _),) = sandboxes.render([question])
     ids: list[int] = codec.encode(text, add_special_tokens=not as_message).ids
     if not ids:
         raise UserError("--prompt has no token to continue from.")
@@ -77,15 +74,16 @@ def _encode(text: str, files: TokenizerFiles, codec: Tokenizer, *, as_message: b
 
 
 def _ends(model: Path, files: TokenizerFiles, codec: Tokenizer) -> set[int]:
-    """The tokens that end a text, by the first of three sources that names any."""
+    """The EOS that training puts after an answer, and those of the first config that names any."""
+    ends = set()
+    with contextlib.suppress(UserError):
+        ends.add(files.eos(codec))
     for contents in hub.read_files(model, [hub.GENERATION_CONFIG, "config.json"]).values():
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
             named = json.loads(contents)["eos_token_id"]
             if named is not None:
-                return set(named) if isinstance(named, list) else {named}
-    with contextlib.suppress(UserError):
-        return {files.eos(codec)}
-    return set()
+                return ends.union(named if isinstance(named, list) else [named])
+    return ends
 
 
 def _continue(

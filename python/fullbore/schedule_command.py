@@ -30,6 +30,7 @@ KINDS = (
     "dualpipe-v",
 )
 _LARGEST_COUNT = 2**31 - 1
+_MOST_BYTES = 100_000_000  # Of a schedule file.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -110,9 +111,12 @@ def _read(args: argparse.Namespace) -> Program:
     if args.objective:
         raise UserError(f"{name} is taken as it is: --objective is for zb-auto and zb-v")
     try:
-        text = Path(args.kind).read_bytes()
+        with open(args.kind, "rb") as file:
+            text = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise UserError(f"cannot read {name}: {error.strerror}") from error
+    if len(text) > _MOST_BYTES:
+        raise UserError(f"{name} is longer than {_MOST_BYTES:,} bytes")
     program = _schedule.read_csv(text, name)
     found = {
         "ranks": program.ranks,

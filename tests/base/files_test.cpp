@@ -31,6 +31,11 @@ TEST_F(Files, TextKeepsEveryByte) {
   EXPECT_THAT(folder.names(), ElementsAre("text"));
 }
 
+TEST_F(Files, TextHasALimit) {
+  std::filesystem::resize_file(folder.put("long", ""), int64_t{1} << 36);
+  EXPECT_ERROR(UserError, read_text(folder / "long"), "long is longer than 100,000,000 bytes");
+}
+
 TEST_F(Files, WrongPathsAreTheUsersMistake) {
   EXPECT_ERROR(UserError, read_text(folder / "absent"), "absent: No such file");
   EXPECT_ERROR(UserError, read_text(folder.path()), "Is a directory");

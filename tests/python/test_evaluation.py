@@ -207,11 +207,20 @@ def test_greedy_text_is_that_of_transformers(tmp_path, command, device):
     assert command(*words, "--prompt=Once").stdout == BYTES.load().decode(until_the_end) + "\n"
 
 
+def test_a_model_stops_at_the_end_token_that_it_was_tuned_with(train, command, device):
+    write_lines("a.jsonl", [{"prompt": "1+1=", "completion": "2"}] * 50)
+    Path("tiny/generation_config.json").write_text('{"eos_token_id": 255}')
+    assert train(data="a.jsonl", tokenizer="bytes", steps=40, lr=0.02).code == 0
+    words = ["--model=run/model", "--tokenizer=bytes", f"--device={device}", "--prompt=1+1="]
+    assert command("generate", *words).stdout == "2\n"
+
+
 def test_a_chat_prompt_goes_through_the_template(tmp_path, command, device):
     folder = saved(tmp_path, "gpt2", eos_token_id=None)
     (folder / "tokenizer.json").write_bytes(BYTES.definition)
     (folder / "chat_template.jinja").write_text(
-        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+        "{% for m in messages %}{% if m.role == 'user' %}<user>{{ m.content }}"
+        "{% else %}{% generation %}<assistant>{{ m.content }}{% endgeneration %}{% endif %}{% endfor %}"
         "{{ '<assistant>' if add_generation_prompt }}"
     )
     outcome = command(

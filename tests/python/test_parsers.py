@@ -10,7 +10,7 @@ import pytest
 import torch  # noqa: F401  It loads the libraries that the native module needs.
 
 from conftest import TINY_LLAMA
-from fullbore import UserError, _native, hub, options, text_files
+from fullbore import UserError, _native, options, text_files
 from fullbore.data import json_records
 from readers import LETTERS, METRICS, READERS, RECORDS, TOKENIZER_CONFIG, Reader, as_lines, put
 
@@ -179,8 +179,17 @@ def test_nesting_past_the_limit(tmp_path, name, contents):
         reader.read(put(tmp_path / reader.file, contents))
 
 
-def test_a_tokenizer_past_the_limit(tmp_path):
-    with (tmp_path / "tokenizer.json").open("wb") as file:
-        file.truncate(100_000_001)
-    with pytest.raises(UserError, match=r"tokenizer\.json is longer than 100,000,000 bytes"):
-        hub.read_files(tmp_path, hub.TOKENIZER_FILES)
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("tiny/tokenizer.json", "prepare --tokenizer tiny --data text.txt --out a.ds"),
+        ("tiny/config.json", "train --model tiny --data tokens.npy --out run"),
+        ("a.csv", "train --model tiny --data tokens.npy --out run --schedule a.csv"),
+        ("a.csv", "schedule --kind a.csv"),
+    ],
+)
+@pytest.mark.usefixtures("inputs")
+def test_a_file_past_the_limit(command, name, words):
+    with open(name, "wb") as file:
+        file.truncate(1 << 36)
+    assert f"{name} is longer than 100,000,000 bytes" in command(*words.split()).mistake()

@@ -59,9 +59,12 @@ def test_the_field_can_be_chosen(tmp_path):
         assert prepared(path).ids == list(b"cd\0")
         with pytest.raises(UserError, match=r'(line|row) 1: the record has no "Text"; it has "text", "body"'):
             prepared(path, field="Text")
-    (tmp_path / "a.txt").write_text("text")
-    with pytest.raises(UserError, match=r"--field .* no such file"):
-        prepared(tmp_path / "a.txt", field="body")
+
+
+def test_the_field_needs_records_in_the_training_or_the_validation_data(train):
+    write_lines("a.jsonl", [{"body": "text " * 100}])
+    assert "the data has no such file" in train(field="body").mistake()
+    assert train(field="body", val_data="a.jsonl", tokenizer="bytes").code == 0
 
 
 def test_a_document_ends_with_one_eos_of_the_tokenizer_or_else_of_the_model(tmp_path):

@@ -31,7 +31,6 @@ def for_engine(
     announce: Callable[[str], None] = lambda _: None,
 ) -> EngineData:
     """Tokenizes whatever text is not cached yet."""
-    check_field(sources, field)
     data = EngineData([], {})
     for source in sources:
         files = []

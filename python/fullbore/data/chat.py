@@ -35,9 +35,14 @@ class ChatTemplate:
         self._generations: list[tuple[int, str]] = []
 
     def apply(self, messages: list[Message], tools: Any, prompt_messages: int) -> tuple[str, list[Span]]:
-        """The text, and where in it the assistant's messages after the first `prompt_messages` lie."""
+        """The text, and where in it the assistant's messages after the first `prompt_messages` lie.
+
+        If no message comes after those, the text ends with the prompt for an answer.
+        """
         self._most = min(_OWN_TEXT + _MOST_GROWTH * len(_to_json([messages, tools])), 2 * MAX_EXAMPLE)
         messages = [_with_reasoning_aliases(message) for message in messages]
+        if prompt_messages == len(messages):
+            return self._render(messages, tools, prompting=True), []
         text = self._render(messages, tools)
         answers = [i for i in range(prompt_messages, len(messages)) if messages[i]["role"] == "assistant"]
         if not self._has_tags:

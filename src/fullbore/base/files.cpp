@@ -65,6 +65,7 @@ bool is_device_or_pipe(const fs::path& path) {
 std::string system_message() { return std::generic_category().message(errno); }
 
 std::string read_text(const fs::path& path) {
+  constexpr size_t kMostBytes = 100'000'000;
   const FileDescriptor file = open_file(path, O_RDONLY);
   if (!file) fail_to_read(path);
   std::string text;
@@ -72,6 +73,7 @@ std::string read_text(const fs::path& path) {
   while (const ssize_t count = retry([&] { return ::read(file.get(), piece.data(), piece.size()); })) {
     if (count < 0) fail_to_read(path);
     text.append(piece.data(), count);
+    FULLBORE_REQUIRE(text.size() <= kMostBytes, path.string(), " is longer than 100,000,000 bytes.");
   }
   return text;
 }
