@@ -80,7 +80,7 @@ sanitize: build/dev/build.ninja
 
 CLANG ?= clang-19
 FUZZ ?= npy llmc megatron datatrove safetensors weight-index json schedule config manifest
-FUZZ_PYTHON ?= text records parquet toml tokenizer metrics
+FUZZ_PYTHON ?= text records parquet toml tokenizer metrics launcher messages
 FUZZ_SECONDS ?= 30
 FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -timeout=5 -verbosity=0 -print_funcs=0 -print_final_stats=1
 fuzz: build/dev/build.ninja build/fuzz/python

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import math
+from typing import Any
 
 from fullbore import options
 from fullbore.options import OPTIONS, Option
@@ -40,18 +41,19 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.closing(EvaluationDisplay(quiet=as_json or not leads)) as display:
         dispatch.run(given, None, launcher, display)
     if leads:
-        _print(display.totals["loss"], display.totals["tokens"], display.totals["samples"], as_json=as_json)
+        _print(display.totals, as_json=as_json)
 
 
-def _print(loss: float | None, tokens: int, samples: int, *, as_json: bool) -> None:
+def _print(totals: dict[str, Any], *, as_json: bool) -> None:
     """The engine sends None for a loss that is not finite, and JSON has no other way to say so."""
-    perplexity = None
+    loss, perplexity = totals["loss"], None
     if loss is not None:
         with contextlib.suppress(OverflowError):
             perplexity = math.exp(loss)
     if as_json:
-        print(json.dumps({"loss": loss, "perplexity": perplexity, "tokens": tokens, "samples": samples}))
+        sizes = {key: totals[key] for key in ("tokens", "samples", "seq_len")}
+        print(json.dumps({"loss": loss, "perplexity": perplexity} | sizes))
         return
     print(f"Loss        {math.nan if loss is None else loss:.4f}")
     print(f"Perplexity  {perplexity or math.inf:.2f}")
-    print(f"Tokens      {tokens:,} in {samples:,} sequences")
+    print(f"Tokens      {totals['tokens']:,} in {totals['samples']:,} sequences of {totals['seq_len']}")

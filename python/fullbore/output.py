@@ -48,7 +48,7 @@ class Output:
 
     @property
     def _records(self) -> list[Path]:
-        return [self.folder / "metrics.jsonl", self.folder / "trace.json"]
+        return [self.folder / name for name in ("metrics.jsonl", "trace.json", "loss.svg")]
 
     def check(self, inputs: Iterable[str] = ()) -> None:
         """Refuses a folder that cannot be written, or not without loss. Changes nothing."""

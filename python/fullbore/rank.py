@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from fullbore.output import Lock, Output
 from fullbore.place import Place, name_ranks
 
 _Native = TypeVar("_Native", Trainer, Evaluator)
+_Connect = Callable[[str, list[int]], Group]
 
 
 def work(job: Job, meeting: Meeting, threads: int, controls: Controls, report: Report) -> Ending:
@@ -47,7 +49,7 @@ class _Rank:
         self._threads = threads
         self._report = report
 
-    def load(self, kind: type[_Native]) -> tuple[_Native, dict[str, Any]]:
+    def load(self, kind: Callable[[str, int, int, _Connect], _Native]) -> tuple[_Native, dict[str, Any]]:
         """The engine's side of this rank, and its description."""
         self.controls.begin_phase(lambda: "the loading of the model")
         settings = self.job.settings | {"device": self.groups.device, "threads": self._threads}
@@ -72,9 +74,8 @@ def _evaluate(rank: _Rank) -> Ending:
     evaluator, description = rank.load(Evaluator)
     rank.controls.begin_phase(evaluator.activity)
     rank.report("warned", description)
-    evaluator.run(
-        lambda totals: rank.report("evaluated", json.loads(totals) | {"of": description["samples"]})
-    )
+    sizes = {"of": description["samples"], "seq_len": description["settings"]["seq_len"]}
+    evaluator.run(lambda totals: rank.report("evaluated", json.loads(totals) | sizes))
     rank.groups.close()
     return Ending()
 

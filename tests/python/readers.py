@@ -3,9 +3,11 @@
 import gzip
 import io
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import pyarrow as pa
@@ -14,6 +16,7 @@ import pyarrow.parquet as pq
 from fullbore import UserError, options, tokenizer
 from fullbore.charts import Charts
 from fullbore.data import documents, parquet_records  # noqa: F401  The fuzzer watches what is imported here.
+from fullbore.launch import launchers, line
 
 LETTERS = 'ab "\\/{}[],:\t\n\x7fé世🙂\u2028'
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "é"}]
@@ -26,6 +29,14 @@ TOKENIZER_CONFIG = {
 }
 METRICS = {"step": 1, "loss": 2.5, "val_loss": 3, "tokens": 8, "seconds": 0.5, "peak_memory_bytes": [1, 2]}
 _TOML = b'model = "m"\ndata = ["a", "b"]\nsteps = 10\nlr = 1e-3\nbetas = [0.9, 0.95]\nno-shuffle = true\n'
+_SLURM_STEP = {
+    "SLURM_PROCID": "1",
+    "SLURM_NTASKS": "4",
+    "SLURM_LOCALID": "0",
+    "SLURM_STEP_ID": "0",
+    "SLURM_JOB_ID": "77",
+    "SLURM_STEP_NODELIST": "rack[01-02,7]-n[3-4],other",
+}
 _DEFINITION = b'{"model": {"type": "WordLevel", "vocab": {"a": 0, "b": 1}, "unk_token": "b"}}'
 
 
@@ -73,6 +84,22 @@ def read_metrics(path):
         ElementTree.parse(plot)
 
 
+def read_launcher(path):
+    """The file has a value for each variable."""
+    values = Path(path).read_bytes().replace(b"\0", b"").decode(errors="replace").split("\n")
+    with mock.patch.object(os, "environ", dict(zip(_SLURM_STEP, values, strict=False))):
+        try:
+            launchers.find()
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+
+
+def read_messages(path):
+    connection = mock.Mock(recv=io.BytesIO(Path(path).read_bytes()).read)
+    if not line.Line(connection).receive():
+        raise UserError(f"{path} holds no message")
+
+
 def as_lines(values):
     return "".join(json.dumps(value) + "\n" for value in values).encode()
 
@@ -96,5 +123,9 @@ READERS = {
     "parquet": Reader("a.parquet", read_documents, [as_parquet(RECORDS)]),
     "toml": Reader("a.toml", options.read_toml, [_TOML]),
     "tokenizer": Reader("tokenizer_config.json", read_tokenizer_config, [as_lines([TOKENIZER_CONFIG])]),
+    "launcher": Reader("environment", read_launcher, ["\n".join(_SLURM_STEP.values()).encode()]),
+    "messages": Reader(
+        "line", read_messages, [as_lines([["pulse", {"activity": "step 1"}], ["stepped", METRICS]])]
+    ),
     "metrics": Reader("metrics.jsonl", read_metrics, [as_lines([METRICS, METRICS | {"step": 9, "loss": 1}])]),
 }

@@ -11,7 +11,7 @@ import torch
 from fullbore import _native, data, generation
 from prepared import BYTES, read_ds, write_lines
 from reference import VOCABULARY, as_in_files, load_model, make_model, write_tokens
-from threads import Run, first_gradients, on_ranks
+from threads import Run, first_gradients, on_ranks, train_until
 
 LAYOUTS = [
     {},
@@ -124,6 +124,13 @@ def test_validation_changes_no_bit_and_sees_the_newest_weights(runs, tmp_path, c
     assert validated.metrics[-1]["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_stop_does_not_wait_for_a_validation(runs, tmp_path):
+    settings = runs.settings_of("llama")
+    train_until(tmp_path, 2, **settings, pp=2, val_data=settings["data"], val_every=1, val_samples=12)
+    lines = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert ["val_loss" in line for line in lines] == [True, False]
+
+
 def test_a_run_of_epochs_with_validation_and_charts_and_then_eval(inputs, command):
     np.save("held-out.npy", np.arange(100, dtype=np.uint16) % 50)
     flags = [f"--{key}={value}" for key, value in inputs.items() if key != "steps"]
@@ -143,6 +150,7 @@ def test_a_run_of_epochs_with_validation_and_charts_and_then_eval(inputs, comman
         "perplexity": pytest.approx(math.exp(loss)),
         "tokens": 99,
         "samples": 7,
+        "seq_len": 16,
     }
 
 

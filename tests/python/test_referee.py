@@ -169,3 +169,14 @@ def test_when_rank_0_goes_the_next_rank_of_each_log_speaks():
             Member(line.Line(ours), place, TIMEOUT, lambda *how: left.append(how)).run(Ending)
     assert [speaks for _, speaks in left] == [True, True, False]
     assert left[0][0] == Ending(1, "rank 0 died. Left waiting: rank 1 in start-up.")
+
+
+def test_a_message_without_end_closes_the_line(monkeypatch):
+    monkeypatch.setattr(line, "MOST_MESSAGE_BYTES", 10)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        receiver = line.Line(ours)
+        theirs.sendall(b"[" * 10)
+        assert receiver.receive() == []
+        theirs.sendall(b"[")
+        assert receiver.receive() is None

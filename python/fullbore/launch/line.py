@@ -10,6 +10,7 @@ from typing import Any
 Message = tuple[str, dict[str, Any]]  # Its kind and its fields.
 
 BEAT_SECONDS = 0.25  # A member sends a pulse so often.
+MOST_MESSAGE_BYTES = 1 << 24
 _START_UP_SECONDS = 60.0  # Importing torch can keep a rank's other threads from running.
 
 
@@ -42,6 +43,8 @@ class Line:
             if not (arrived := self.connection.recv(most_bytes)):
                 return None
             *lines, self._unfinished = (self._unfinished + arrived).split(b"\n")
+            if len(self._unfinished) > MOST_MESSAGE_BYTES:
+                return None
             return [(kind, dict(fields)) for kind, fields in map(json.loads, lines)]
         except (OSError, ValueError, TypeError, RecursionError):
             return None

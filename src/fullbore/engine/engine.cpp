@@ -128,9 +128,10 @@ double Engine::evaluate(const Batch& batch) {
   timed(kEvaluation, batch.step, [&] {
     executor_.set_recording(false);
     executor_.run(scheduler_.forwards().actions[mesh_.pipeline_rank()], batch.microbatches, std::nullopt);
-    tally_.start(/*idle_seconds=*/0, /*wants_to_stop=*/false);
+    tally_.start(/*idle_seconds=*/0, stop_requested_);
     totals = tally_.finish(batch.tokens);
   });
+  stopping_ = totals.stop;
   // None of this belongs to the next step.
   phase_seconds_.clear();
   take_idle_seconds();
@@ -161,6 +162,7 @@ StepResult Engine::await_totals(const Batch& batch) {
     const Stopwatch waiting(seconds_waited_for_totals_);
     totals = tally_.finish(batch.tokens);
   });
+  stopping_ = totals.stop;
   return {.step = batch.step,
           .lr = batch.lr,
           .tokens = batch.tokens,

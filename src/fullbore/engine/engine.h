@@ -62,6 +62,9 @@ class Engine {
   // batch.
   double evaluate(const Batch& batch);
 
+  // The same on all ranks: whether a step or an evaluation has told them of a request to stop.
+  bool is_stopping() const { return stopping_; }
+
   // Between steps, these two are all that a run needs to go on. The progress is the same on every rank.
   State& state() { return state_; }
   Json progress() const;
@@ -110,6 +113,7 @@ class Engine {
   std::optional<Trace> trace_;
 
   std::atomic<bool> stop_requested_ = false;
+  bool stopping_ = false;
   Guarded<std::pair<int64_t, std::string_view>> phase_;  // The latest step and phase that began.
   std::optional<int64_t> opened_step_;                   // Whose opening has run ahead, and stands.
   std::optional<double> step_start_;                     // While a step is under way.

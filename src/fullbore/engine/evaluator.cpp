@@ -1,8 +1,5 @@
 #include "fullbore/engine/evaluator.h"
 
-#include <algorithm>
-#include <iterator>
-
 namespace fullbore {
 
 Evaluator::Evaluator(Json settings, World world)
@@ -26,8 +23,7 @@ Evaluator::Evaluator(Json settings, World world)
 }
 
 std::string Evaluator::describe() const {
-  std::vector<std::string> warnings = folder_.warnings();
-  std::ranges::copy(feed_.samples().warnings(), std::back_inserter(warnings));
+  const std::vector<std::string> warnings = warnings_of(folder_, feed_.samples(), sampling_);
   return Json{{"settings", settings_.resolved()}, {"samples", feed_.end()}, {"warnings", warnings}}.dump();
 }
 

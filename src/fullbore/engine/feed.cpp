@@ -1,6 +1,7 @@
 #include "fullbore/engine/feed.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "fullbore/kernels/kernels.h"
 
@@ -37,10 +38,20 @@ Feed feed_once(const std::vector<DataSource>& sources, SampleOptions options, Ba
   return {std::move(samples), shape, end};
 }
 
-Evaluation evaluate(Engine& engine, const Feed& feed, int64_t step,
-                    const std::function<void(const Evaluation&)>& on_batch) {
+std::vector<std::string> warnings_of(const HfFolder& model, const Samples& samples,
+                                     const SampleOptions& options) {
+  std::vector<std::string> warnings = model.warnings();
+  std::ranges::copy(samples.warnings(), std::back_inserter(warnings));
+  if (const int64_t context = model.config().decoder().context; options.seq_len > context)
+    warnings.push_back(cat("--seq-len ", options.seq_len, " is past the model's context of ", context, "."));
+  return warnings;
+}
+
+std::optional<Evaluation> evaluate(Engine& engine, const Feed& feed, int64_t step,
+                                   const std::function<void(const Evaluation&)>& on_batch) {
   Evaluation total;
   while (total.samples < feed.end()) {
+    if (engine.is_stopping()) return std::nullopt;
     Batch batch = feed.batch(total.samples, engine.mesh());
     batch.step = step;
     total.loss_sum += engine.evaluate(batch);

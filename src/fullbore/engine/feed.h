@@ -2,8 +2,11 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <string>
 #include <vector>
 
+#include "fullbore/checkpoint/hf_folder.h"
 #include "fullbore/engine/engine.h"
 #include "fullbore/io/samples.h"
 
@@ -42,6 +45,10 @@ class Feed {
 // Takes each sample once and in order, up to `most` of them.
 Feed feed_once(const std::vector<DataSource>& sources, SampleOptions options, BatchShape shape, int64_t most);
 
+// About a model, its data, and how they go together.
+std::vector<std::string> warnings_of(const HfFolder& model, const Samples& samples,
+                                     const SampleOptions& options);
+
 struct Evaluation {
   int64_t samples = 0;
   int64_t tokens = 0;  // The targets that counted.
@@ -50,8 +57,9 @@ struct Evaluation {
   double loss() const { return loss_sum / static_cast<double>(tokens); }
 };
 
-// Goes through a feed that ends, and passes on the totals after each batch. `step` is for messages.
-Evaluation evaluate(Engine& engine, const Feed& feed, int64_t step,
-                    const std::function<void(const Evaluation&)>& on_batch = nullptr);
+// Goes through a feed that ends, and passes on the totals after each batch. A request to stop cuts it short,
+// with no result. `step` is for messages.
+std::optional<Evaluation> evaluate(Engine& engine, const Feed& feed, int64_t step,
+                                   const std::function<void(const Evaluation&)>& on_batch = nullptr);
 
 }  // namespace fullbore

@@ -99,15 +99,10 @@ std::string Trainer::describe() const {
     blocks_by_rank[engine_->scheduler().rank_of_block()[block]].push_back(engine_->model()[block]->name());
   }
 
-  std::vector<std::string> warnings = folder_.warnings();
-  std::ranges::copy(feed_.samples().warnings(), std::back_inserter(warnings));
+  std::vector<std::string> warnings = warnings_of(folder_, feed_.samples(), sampling_);
   if (validation_) std::ranges::copy(validation_->samples().warnings(), std::back_inserter(warnings));
   std::ranges::copy(checkpoints_->warnings(), std::back_inserter(warnings));
   if (changes_) warnings.push_back(*changes_);
-  if (const int64_t context = folder_.config().decoder().context; sampling_.seq_len > context) {
-    warnings.push_back(
-        cat("--seq-len ", sampling_.seq_len, " is past the model's context of ", context, "."));
-  }
   if (learning_rate_.warmup_steps > learning_rate_.steps) {
     warnings.emplace_back("--warmup-steps is more than --steps, so the rate never reaches --lr.");
   }
@@ -137,6 +132,13 @@ bool Trainer::validates_after(int64_t step) const {
   return validation_ && (step % validate_every_ == 0 || step == learning_rate_.steps);
 }
 
+void Trainer::validate(StepResult& result) {
+  if (!validation_) return;
+  if (const auto totals = evaluate(*engine_, *validation_, result.step))
+    result.metrics["val_loss"] = totals->loss();
+  result.stop = engine_->is_stopping();
+}
+
 bool Trainer::run(const std::function<void(const std::string&)>& on_step, const SmallFiles& companions) {
   processor_.use_on_this_thread();
   const bool writes = engine_->mesh().rank == 0;
@@ -150,7 +152,7 @@ bool Trainer::run(const std::function<void(const std::string&)>& on_step, const 
     const Batch current = *std::exchange(next, batch_after(++step));
     const bool validates = validates_after(step);
     StepResult result = engine_->step(current, next && !validates ? &*next : nullptr);
-    if (validates) result.metrics["val_loss"] = evaluate(*engine_, validation_.value(), step).loss();
+    if (validates) validate(result);
     const std::string line = to_json(result);
     if (metrics) metrics->add(line);
     on_step(line);

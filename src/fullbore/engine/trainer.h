@@ -47,6 +47,7 @@ class Trainer {
   Batch batch(int64_t step) const;
   int64_t position_after(int64_t step) const;
   bool validates_after(int64_t step) const;
+  void validate(StepResult& result);
   void resume();
   void save(int64_t step, SmallFiles files, bool waits);
 
