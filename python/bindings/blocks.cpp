@@ -7,6 +7,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <algorithm>
+#include <functional>
 #include <map>
 
 #include "fullbore/base/arithmetic.h"
@@ -17,8 +18,15 @@ namespace fullbore::bindings {
 namespace {
 
 namespace py = pybind11;
-using namespace py::literals;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Python holds the data, and knows a microbatch by its number.
+std::vector<nn::Microbatch> numbered(const std::vector<int64_t>& numbers) {
+  std::vector<nn::Microbatch> microbatches;
+  microbatches.reserve(numbers.size());
+  for (const int64_t number : numbers) microbatches.push_back({.first_sample = number});
+  return microbatches;
+}
 
 // One rank of fullbore.Engine. _native.pyi describes its calls.
 class BlockEngine {
@@ -66,12 +74,14 @@ class BlockEngine {
   // The loss comes in terms that are already weighted, so the step counts as one token.
   std::string step(int64_t step, double lr, const std::vector<int64_t>& microbatches, bool has_targets,
                    PythonForward forward) {
-    Batch batch{.step = step, .lr = lr, .tokens = has_targets ? 1 : 0};
-    for (const int64_t number : microbatches) batch.microbatches.push_back({.first_sample = number});
-    // Only for the step: Python could not collect a cycle that runs through here.
-    forward_ = std::move(forward);
-    const auto forget = c10::make_scope_exit([this] { forward_ = nullptr; });
-    return to_json(engine().step(batch));
+    const auto lent = lend(std::move(forward));
+    return to_json(engine().step(
+        {.step = step, .lr = lr, .microbatches = numbered(microbatches), .tokens = has_targets ? 1 : 0}));
+  }
+
+  double evaluate(int64_t step, const std::vector<int64_t>& microbatches, PythonForward forward) {
+    const auto lent = lend(std::move(forward));
+    return engine().evaluate({.step = step, .microbatches = numbered(microbatches), .tokens = 1});
   }
 
   std::string activity() { return engine().activity(); }
@@ -102,6 +112,12 @@ class BlockEngine {
   }
 
  private:
+  // Only for one call: Python could not collect a cycle that runs through here.
+  c10::scope_exit<std::function<void()>> lend(PythonForward forward) {
+    forward_ = std::move(forward);
+    return c10::make_scope_exit(std::function<void()>([this] { forward_ = nullptr; }));
+  }
+
   nn::Model make_model(const Json& plan) const {
     std::vector<nn::Skips> skips(plan.size());
     for (int block = 0; block < std::ssize(plan); ++block) {
@@ -183,6 +199,7 @@ void bind_engine(py::module_& module) {
       .def("write", &BlockEngine::write, WithoutGil())
       .def("gather", &BlockEngine::gather, WithoutGil())
       .def("step", &BlockEngine::step, WithoutGil())
+      .def("evaluate", &BlockEngine::evaluate, WithoutGil())
       .def("activity", &BlockEngine::activity)
       .def("newest_files", newest_files)
       .def("resume", resume)

@@ -26,11 +26,12 @@ struct PythonPass {
   nn::Tensor stand_in(int parameter) const { return nn::stand_in(pass, *at(parameter)); }
   nn::Kept keep(const nn::Tensor& tensor) const { return {pass, parameters, tensor}; }
 
+  // These two take a contiguous x.
   nn::Tensor linear(const nn::Tensor& x, int weight, std::optional<int> bias) const {
-    return nn::linear(pass, x.contiguous(), {at(weight), at(bias)});
+    return nn::linear(pass, x, {at(weight), at(bias)});
   }
   nn::Tensor transposed_linear(const nn::Tensor& x, int weight, std::optional<int> bias) const {
-    return nn::transposed_linear(pass, x.contiguous(), *at(weight), at(bias));
+    return nn::transposed_linear(pass, x, *at(weight), at(bias));
   }
   nn::Tensor embed(const nn::Tensor& ids, int table, int64_t padding_row) const {
     return nn::embed(pass, ids, {at(table), padding_row});

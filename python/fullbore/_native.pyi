@@ -128,6 +128,13 @@ class BlockEngine:
     ) -> str:
         """Returns a line of metrics."""
 
+    def evaluate(
+        self,
+        step: int,
+        microbatches: list[int],
+        forward: Callable[[Pass, list[torch.Tensor]], list[torch.Tensor]],
+        /,
+    ) -> float: ...
     def activity(self) -> str: ...
     def gather(self, name: str, /) -> torch.Tensor:
         """None on all ranks but 0."""

@@ -1,10 +1,12 @@
 """Trains a torch.nn.Module with fullbore.Engine, on ranks that are threads, and with plain PyTorch."""
 
+import contextlib
 import copy
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -15,6 +17,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 import fullbore
+from fullbore.groups import Groups
 from fullbore.meeting import Meeting
 from fullbore.modules import keywords, team
 from fullbore.place import Place
@@ -27,6 +30,7 @@ ADAMW = {"lr": 1e-2, "betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.1}
 def on_ranks(size, body):
     """Returns the futures of body(rank). Freed buffers are poisoned, so a stale weight shows."""
     store, own = dist.HashStore(), threading.local()
+    store.set_timeout(timedelta(seconds=60))
     for_native = keywords.for_native
 
     def join(timeout):
@@ -42,6 +46,8 @@ def on_ranks(size, body):
         mock.patch.object(
             keywords, "for_native", lambda *all: for_native(*all) | {"stress": {"poison": True}}
         ),
+        # Before Python 3.12, a cached_property has one lock for all instances. This one waits for all ranks.
+        mock.patch.object(Groups._peers, "lock", contextlib.nullcontext(), create=True),
         ThreadPoolExecutor(size) as pool,
     ):
         return [pool.submit(run, rank) for rank in range(size)]
@@ -85,7 +91,8 @@ def train(model, batches, loss_fn=None, **settings):
     def body(rank):
         own = engine(models[rank], loss_fn, **settings)
         steps = [own.step(*batch) for batch in batches[own.steps_done :]]
-        return Run([step.loss for step in steps], [step.grad_norm for step in steps], own.state_dict())
+        with contextlib.closing(own):
+            return Run([step.loss for step in steps], [step.grad_norm for step in steps], own.state_dict())
 
     first, *others = results(on_ranks(len(models), body))
     assert all(run == Run(first.losses, first.norms, {}) for run in others)
@@ -104,9 +111,11 @@ def plain(model, batches, loss_of, parts=1, rates=None):
         for group in optimizer.param_groups:
             group["lr"] = rates[step] if rates else ADAMW["lr"]
         pieces = [tree_map_only(torch.Tensor, lambda x, i=i: x.chunk(parts)[i], batch) for i in range(parts)]
-        loss = sum(loss_of(model, *piece) for piece in pieces) / parts
-        loss.backward()
-        run.losses.append(loss.item())
+        run.losses.append(0)
+        for piece in pieces:
+            loss = loss_of(model, *piece) / parts
+            loss.backward()
+            run.losses[-1] += loss.item()
         run.norms.append(nn.utils.clip_grad_norm_(trained, 1.0).item())
         optimizer.step()
         optimizer.zero_grad()
@@ -126,6 +135,22 @@ def mlp(*between):
     """From 8 features to 4."""
     hidden = [[nn.Linear(16, 16), *copy.deepcopy(between), nn.GELU()] for _ in range(3)]
     return nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), *sum(hidden, []), nn.Linear(16, 4))  # noqa: RUF017
+
+
+class Coded(nn.Module):
+    def __init__(self, code):
+        super().__init__()
+        self.code = code
+        self.linear = nn.Linear(8, 8)
+        self.register_buffer("scale", torch.ones(8))
+
+    def forward(self, x):
+        return self.code(self, x)
+
+
+def around(code):
+    """From 8 features to 4. The block in the middle runs code(block, x)."""
+    return nn.Sequential(nn.Linear(8, 8), Coded(code), nn.Linear(8, 4))
 
 
 @pytest.fixture(autouse=True)

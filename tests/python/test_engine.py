@@ -1,4 +1,4 @@
-"""What fullbore.Engine does with memory, randomness, learning rates, checkpoints and mistakes."""
+"""What fullbore.Engine does with memory, randomness, learning rates and mistakes."""
 
 import copy
 import gc
@@ -7,15 +7,19 @@ import subprocess
 import sys
 import traceback
 
+import numpy
 import pytest
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import fullbore
 from fullbore import RunError, UserError
-from modules import engine, mlp, on_ranks, plain, regression, results, seed, squared_error, train  # noqa: F401
+from fullbore.modules import keywords
+from fullbore.options import OPTIONS
+from modules import around, engine, mlp, on_ranks, plain, regression, results, seed, squared_error, train  # noqa: F401
 
 MSE = functional.mse_loss
 
@@ -89,6 +93,14 @@ def test_the_backward_of_a_linear_layer_leaves_the_weight_gradient_for_later():
     assert [block.backwards for block in model] == [["gain", "gain"]] * 2
 
 
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collector")
 @pytest.mark.parametrize(("zero", "at_hand"), [(2, 6), (3, 3)])
 def test_zero_3_frees_the_weights_that_a_graph_has_used(zero, at_hand):
     batch = regression(outputs=(8,), steps=1)[0]
@@ -152,35 +164,6 @@ def test_a_step_without_targets_or_with_nan_changes_nothing():
     with pytest.warns(RuntimeWarning, match="NaN"):
         assert math.isnan(own.step(torch.full((4, 8), math.nan), torch.zeros(4, dtype=torch.long)).loss)
     torch.testing.assert_close(own.state_dict(), before, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_resuming_gives_the_bits_of_an_unbroken_run(tmp_path, dtype):
-    model, batches = mlp(nn.BatchNorm1d(16), nn.Dropout(0.1)), regression(samples=16, steps=5)
-    model[0].requires_grad_(False)
-    common = {"microbatches": 4, "dtype": dtype}
-    unbroken = train(model, batches, MSE, **common)
-    train(model, batches[:3], MSE, pp=2, out=tmp_path, save_every=2, resume=True, **common)
-    with pytest.raises(UserError, match="holds checkpoints"):
-        engine(model, MSE, out=tmp_path)
-
-    other = mlp(nn.BatchNorm1d(16), nn.Dropout(0.1))
-    other[0].requires_grad_(False).to("meta")
-    for rank, place in enumerate([0, 2, 6]):
-        fullbore.placed(other[place], rank)
-    resumed = train(other, batches, MSE, pp=3, schedule="1f1b", out=tmp_path, resume=True, **common)
-    del unbroken.losses[:2], unbroken.norms[:2]
-    resumed.assert_same_bits(unbroken)
-
-
-def test_a_checkpoint_serves_before_any_step_and_only_its_own_model(tmp_path):
-    own = engine(mlp(), MSE, out=tmp_path)
-    own.step(*regression()[0])
-    own.save()
-    loaded = train(mlp(), [], MSE, dp=2, zero=3, out=tmp_path, resume=True)
-    torch.testing.assert_close(loaded.weights, own.state_dict(), rtol=0, atol=0)
-    with pytest.raises(UserError, match="another model"):
-        engine(nn.Linear(8, 4), MSE, out=tmp_path, resume=True)
 
 
 class Failing(torch.autograd.Function):
@@ -249,6 +232,51 @@ def test_a_wrong_keyword_is_named(settings, message):
         engine(mlp(), MSE, **settings)
 
 
+def test_every_other_flag_of_train_is_refused_with_a_reason():
+    for key in OPTIONS.keys() - keywords.Keywords.__annotations__.keys():
+        with pytest.raises(UserError, match=f"takes no {key}: "):
+            keywords.check({key: 1})
+
+
+def test_a_mistake_in_a_call_does_not_cost_the_ranks_their_weights():
+    models, (inputs, targets) = [mlp(), mlp()], regression()[0]
+
+    def body(rank):
+        own = engine(models[rank], MSE, pp=2, steps=numpy.int64(2))
+        own.step(inputs, targets)
+        with pytest.raises(UserError, match="they have 3 and 8"):
+            own.step(inputs, targets[:3])
+        models[rank][0].requires_grad_(False)
+        with pytest.raises(UserError, match=r"0\.weight has been frozen since"):
+            own.step(inputs, targets)
+        models[rank][0].requires_grad_(True)
+        own.step(inputs, targets)
+        with pytest.raises(UserError, match="ends with steps=2"):
+            own.step(inputs, targets)
+        return own.state_dict()
+
+    assert results(on_ranks(2, body))[0].keys() == models[0].state_dict().keys()
+
+
+@torch.enable_grad()
+def slope(block, x):
+    return torch.autograd.grad(block.linear(x.requires_grad_()).sin().sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (lambda block, x: x.sigmoid().mul_(2), "1 changes a tensor in place"),
+        (lambda block, x: x.add_(block.linear(x)), "1 changes a tensor in place"),
+        (lambda block, x: x * block.linear.bias.detach().clamp_(0), "1 writes to its parameter linear.bias"),
+        (slope, "a backward of its own"),
+    ],
+)
+def test_a_block_that_would_get_wrong_gradients_is_refused(code, message):
+    with pytest.raises(UserError, match=message):
+        engine(around(code), MSE).step(*regression()[0])
+
+
 class Between(nn.Module):
     def __init__(self, code):
         super().__init__()
@@ -283,6 +311,7 @@ def assigning(model, x, hidden):
         (lambda model, x, h: Failing.apply(h), "applies an autograd.Function"),
         (through_a_view, "through a view"),
         (assigning, "assigns to mean"),
+        (lambda model, x, h: h * model.first.bias.clamp_(0), "writes to the parameter first.bias"),
         (lambda model, x, h: h * torch.ones(8, requires_grad=True), "no parameter of the model"),
         (lambda model, x, h: model.first(h) if x[0, 0] > 0 else h, "same blocks"),
         (lambda model, x, h: model.odd(lambda _, stack: stack.pop(), [h]), "odd changes a list"),
@@ -297,9 +326,27 @@ def test_a_forward_that_cannot_be_followed_is_refused_and_not_misread(code, mess
         own.step(torch.tensor([[1.0] * 8, [-1.0] * 8]), torch.zeros(2, 4))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_torchs_own_checkpointing_fails_and_is_not_misread(reentrant):
+    model = around(lambda block, x: checkpoint(lambda y: block.linear(y).sin(), x, use_reentrant=reentrant))
+    model[1].linear.bias = None
+    with pytest.raises((RuntimeError, UserError), match="meta" if reentrant else "recompute=True"):
+        engine(model, MSE).step(*regression()[0])
+
+
+def test_a_wrapped_model_is_refused():
+    with pytest.raises(UserError, match="is compiled"):
+        engine(torch.compile(mlp(), backend="eager"), MSE)
+    with pytest.raises(UserError, match="is a DataParallel"):
+        engine(nn.DataParallel(mlp()), MSE)
+
+
 def test_mistakes_in_the_loss_and_the_batch():
-    with pytest.raises(UserError, match="loss_fn is missing"):
-        engine(mlp())
+    with pytest.raises(UserError, match="needs a loss_fn"):
+        engine(mlp()).step(*regression()[0])
+    with pytest.raises(UserError, match="ndarray, which cannot be cut"):
+        engine(mlp(), MSE).step(torch.ones(4, 8), numpy.ones((4, 4)))
     with pytest.raises(UserError, match="they have 3 and 4"):
         engine(mlp(), MSE).step(torch.ones(4, 8), torch.ones(3, 4))
     with pytest.raises(UserError, match=r"one number, not a torch.float32 of \[8, 4\]"):
@@ -312,12 +359,14 @@ def test_mistakes_among_ranks():
         results(on_ranks(2, lambda rank: engine(mlp(), MSE).step(*batches[rank])))
     with pytest.raises(UserError, match=r"disagree on lr \(0 on rank 0, 1 on rank 1\)"):
         results(on_ranks(2, lambda rank: engine(mlp(), MSE, lr=rank)))
+    with pytest.raises(UserError, match="disagree on schedule"):
+        results(on_ranks(2, lambda rank: engine(mlp(), MSE, pp=2, schedule=["gpipe", "1f1b"][rank])))
     there_and_back = [fullbore.placed(nn.Linear(8, size), rank) for size, rank in [(8, 0), (8, 1), (4, 0)]]
     with pytest.raises(UserError, match="2 is placed on rank 0, but the schedule 1f1b does not come back"):
         train(there_and_back, batches, MSE, pp=2, schedule="1f1b")
 
 
-def test_importing_the_package_does_not_import_torch():
-    subprocess.run(
-        [sys.executable, "-c", "import sys, fullbore; assert 'torch' not in sys.modules"], check=True
-    )
+def test_the_package_has_its_public_names_and_imports_torch_only_for_them():
+    assert all(hasattr(fullbore, name) for name in dir(fullbore))
+    code = "import fullbore, sys; assert not hasattr(fullbore, 'Adam'); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,5 +1,7 @@
 """fullbore.Engine gives what plain PyTorch gives on the whole batch."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import fullbore
-from modules import mlp, plain, regression, seed, squared_error, train  # noqa: F401
+from modules import around, engine, mlp, on_ranks, plain, regression, results, seed, squared_error, train  # noqa: F401
 
 PIPELINE = {"pp": 2, "schedule": "zb-v", "microbatches": 4}
 SHARDED = {"dp": 2, "zero": 3, "microbatches": 2}
@@ -75,6 +77,15 @@ def test_u_net(ranks, layout):
     check(UNet(ranks), batches, **layout)
 
 
+class Classifier(UNet):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Sequential(nn.Flatten(), nn.Linear(16, 4), nn.BatchNorm1d(4), nn.Dropout())
+
+    def forward(self, image):
+        return self.head(super().forward(image))
+
+
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
 WITH_MLP = SIZES | {"intermediate_size": 24}
 GROUPED = WITH_MLP | {"head_dim": 8, "num_key_value_heads": 1}
@@ -125,9 +136,53 @@ def test_language_model(make, layout):
 
 def test_a_model_may_compute_its_own_loss():
     model, batches = language_model("gemma", **GROUPED), padded_text(steps=1)
-    with_labels = [(inputs | {"labels": labels},) for inputs, labels in batches]
-    run = train(model, with_labels, lambda outputs, _: outputs.loss, **PIPELINE)
-    run.assert_close(plain(model, batches, own_loss))
+    collated = [(transformers.BatchEncoding(inputs | {"labels": labels}),) for inputs, labels in batches]
+    train(model, collated, **PIPELINE).assert_close(plain(model, batches, own_loss))
+
+
+def test_an_auxiliary_loss_that_hooks_collect_is_never_dropped():
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 1.0, "eos_token_id": 2}
+    model = language_model("olmoe", **WITH_MLP, **experts, output_router_logits=True)
+    ids = torch.randint(50, (8, 5))
+    collated = [({"input_ids": ids, "labels": ids},)]
+    with pytest.raises(fullbore.UserError, match="a hook has stored"):
+        train(model, collated)
+    fullbore.placed(model, 0)
+    with pytest.raises(fullbore.UserError, match="auxiliary loss"):
+        train(model, [(ids, ids)])
+    train(model, collated, **SHARDED).assert_close(plain(model, collated, lambda m, x: m(**x).loss, parts=4))
+
+
+def test_a_sparse_embedding_trains_as_a_dense_one():
+    model = nn.Sequential(nn.EmbeddingBag(9, 8), nn.Linear(8, 4))
+    batches = [(torch.randint(9, (8, 3)), torch.randn(8, 4))]
+    expected = plain(model, batches, squared_error)
+    model[0].sparse = True
+    train(model, batches, functional.mse_loss).assert_close(expected)
+
+
+@pytest.mark.parametrize("layout", [PIPELINE | {"recompute": True, "offload": "activations"}, SHARDED])
+def test_evaluation_gives_the_loss_in_eval_mode_and_changes_nothing(layout):
+    model = Classifier()
+    batches = [(torch.randn(16, 1, 4, 4), torch.randint(4, (16,))) for _ in range(2)]
+    images, labels = torch.randn(3, 1, 4, 4), torch.tensor([1, -100, 3])
+    models = [copy.deepcopy(model), copy.deepcopy(model)]
+
+    def body(rank):
+        own, seen = engine(models[rank], functional.cross_entropy, **layout), []
+        for batch in batches:
+            seen.append((own.evaluate(images, labels), own.state_dict()))
+            own.step(*batch)
+        return seen, own.state_dict()
+
+    (seen, last), (others, _) = results(on_ranks(2, body))
+    undisturbed = train(model, batches, functional.cross_entropy, **layout)
+    torch.testing.assert_close(last, undisturbed.weights, rtol=0, atol=0)
+    for (result, weights), (other, _) in zip(seen, others, strict=True):
+        model.eval().load_state_dict(weights)
+        assert result == other
+        assert result.count == 2
+        assert result.loss == pytest.approx(functional.cross_entropy(model(images), labels).item(), rel=1e-5)
 
 
 def masked_error(outputs, targets):
@@ -193,6 +248,25 @@ def test_buffers_are_updated_once_a_microbatch(settings):
     model = mlp(nn.BatchNorm1d(16))
     nn.utils.parametrizations.spectral_norm(model[8])  # Its buffers enter the result.
     check(model, regression(samples=32), parts=4, **PIPELINE, **settings)
+
+
+def divide_by_running_mean(block, x):
+    with torch.no_grad():
+        block.scale.lerp_(x.abs().mean(dim=0), 0.5)
+    return block.linear(x).relu_() / block.scale
+
+
+def test_a_backward_sees_the_buffer_that_its_forward_saw():
+    check(around(divide_by_running_mean), regression(), parts=4, schedule="gpipe", microbatches=4)
+
+
+def test_autocast_around_a_step_holds_for_the_model():
+    model, (inputs, targets) = mlp(), regression()[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = functional.mse_loss(model(inputs), targets).item()
+        assert engine(model, functional.mse_loss, device="cpu").step(inputs, targets).loss == pytest.approx(
+            expected
+        )
 
 
 class Scale(nn.Linear):

@@ -3,8 +3,6 @@
 import copy
 import functools
 import io
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -359,8 +357,3 @@ def test_a_state_that_does_not_fit_is_refused(dtype, shapes, kind, changes, caus
     with pytest.raises(fullbore.UserError, match=cause):
         optimizer.load_state_dict(other.state_dict())
     assert_equal(optimizer.state_dict()["state"], before)
-
-
-def test_the_package_does_not_import_torch():
-    code = "import fullbore, sys; assert not hasattr(fullbore, 'Adam'); sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

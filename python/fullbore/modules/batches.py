@@ -1,12 +1,14 @@
 """Cuts the whole batch into microbatches."""
 
+import dataclasses
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fullbore.errors import UserError
 
@@ -19,12 +21,8 @@ class Microbatch(NamedTuple):
 
 class Batch:
     def __init__(self, inputs: Any, targets: Any) -> None:
-        # A tokenizer's mapping is no dict.
-        self._inputs = (
-            dict(inputs) if isinstance(inputs, Mapping) and not isinstance(inputs, dict) else inputs
-        )
-        self._targets = targets
-        self._tensors = [one for one in tree_leaves((self._inputs, targets)) if isinstance(one, Tensor)]
+        self._inputs, self._targets = tree_map(_opened, (inputs, targets))
+        self._tensors = [one for one in tree_leaves((self._inputs, self._targets)) if isinstance(one, Tensor)]
         lengths = {len(tensor) for tensor in self._tensors if tensor.dim() > 0}
         self.samples = max(lengths, default=0)
         if self.samples == 0:
@@ -56,6 +54,17 @@ class Batch:
         for tensor in self._tensors:
             checksum = zlib.crc32(as_bytes(tensor), checksum)
         return checksum
+
+
+def _opened(leaf: Any) -> Any:
+    """What holds samples must be seen into, or every microbatch would get all of it."""
+    if isinstance(leaf, Mapping):  # A tokenizer's is no dict.
+        return tree_map(_opened, dict(leaf))
+    if isinstance(leaf, numpy.ndarray) or dataclasses.is_dataclass(leaf):
+        raise UserError(
+            f"the batch has a {type(leaf).__name__}, which cannot be cut. Give tensors, in tuples and dicts."
+        )
+    return leaf
 
 
 def as_bytes(tensor: Tensor) -> bytes:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import jit, nn
 
 from fullbore.errors import UserError
 
@@ -13,6 +13,7 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 _RANK = "_fullbore_rank"
 _STACKS = (nn.Sequential, nn.ModuleList)
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_WRAPPERS = (jit.ScriptModule, nn.DataParallel, nn.parallel.DistributedDataParallel)
 _SHARE_WORTH_OPENING = 0.25  # Of the model's parameters.
 
 
@@ -41,11 +42,17 @@ class Chain(nn.ModuleList):
 
 
 def as_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
-    if isinstance(model, nn.Module) and type(model) is not nn.ModuleList:
-        return model
-    if isinstance(model, list | tuple | nn.ModuleList) and all(isinstance(one, nn.Module) for one in model):
-        return Chain(model)
-    raise UserError("the model must be a torch.nn.Module, or a list of them.")
+    if isinstance(model, list | tuple) or type(model) is nn.ModuleList:
+        members = list(model)
+        model = Chain(members) if all(isinstance(one, nn.Module) for one in members) else members
+    if not isinstance(model, nn.Module):
+        raise UserError("the model must be a torch.nn.Module, or a list of them.")
+    if hasattr(model, "_orig_mod") or model._compiled_call_impl is not None:
+        raise UserError("the model is compiled, so the engine cannot follow its forward. Give the plain one.")
+    for name, module in model.named_modules():
+        if isinstance(module, _WRAPPERS):
+            raise UserError(f"{name or 'the model'} is a {type(module).__name__}. Give the plain module.")
+    return model
 
 
 def call(module: nn.Module, value: Any) -> Any:

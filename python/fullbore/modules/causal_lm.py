@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,7 +19,8 @@ def models_in(model: nn.Module) -> list[Any]:
 
 
 def check(model: nn.Module) -> None:
-    if any(inner.is_gradient_checkpointing for inner in models_in(model)):
+    layers = (layer for inner in models_in(model) for layer in inner.modules())
+    if any(getattr(layer, "gradient_checkpointing", False) for layer in layers):
         raise UserError("the model has gradient checkpointing on. Turn it off, and give recompute=True.")
 
 
@@ -27,18 +28,27 @@ def is_causal(model: nn.Module) -> bool:
     return any(inner.can_generate() and not inner.config.is_encoder_decoder for inner in models_in(model))
 
 
-def next_token_loss(outputs: Any, labels: Tensor | None) -> Tensor:
-    """What the model would return if it were given these labels."""
-    if labels is None:
-        raise UserError("step needs the labels as its targets. They may be the input ids themselves.")
+def check_next_token_loss(outputs: Any, labels: Any) -> None:
+    if not (isinstance(labels, Tensor) and isinstance(outputs, Mapping) and "logits" in outputs):
+        raise UserError(
+            "the model needs labels, as the targets or among the inputs. They may be the input ids."
+        )
+    if outputs.get("aux_loss") is not None:
+        raise UserError(
+            "the model has an auxiliary loss. Put `labels` among the inputs, so that it adds that in."
+        )
+
+
+def next_token_loss(outputs: Any, labels: Tensor) -> Tensor:
     shifted = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-    return functional.cross_entropy(outputs.logits.flatten(0, 1), shifted.flatten(), ignore_index=IGNORED)
+    logits = outputs["logits"].float()
+    return functional.cross_entropy(logits.flatten(0, 1), shifted.flatten(), ignore_index=IGNORED)
 
 
 @contextlib.contextmanager
-def without_cache(models: list[Any]) -> Iterator[None]:
+def without_cache(model: nn.Module) -> Iterator[None]:
     """A cache of keys and values is of no use in training, and would tie all layers to one rank."""
-    caching = [model.config for model in models if getattr(model.config, "use_cache", False)]
+    caching = [inner.config for inner in models_in(model) if getattr(inner.config, "use_cache", False)]
     for config in caching:
         config.use_cache = False
     try:

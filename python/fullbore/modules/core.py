@@ -20,6 +20,10 @@ from fullbore.modules.team import Team
 from fullbore.place import name_ranks
 
 _PLAN = "blocks.json"
+_ONLY_IN_FORWARD = (
+    "A parameter has values only during the forward of its block. In place of torch.utils.checkpoint, give "
+    "recompute=True."
+)
 
 
 class Core:
@@ -41,23 +45,21 @@ class Core:
         self._plan: list[Outline] = []
         self._parameters: list[str] = []  # Those that the plan uses.
         self._buffer_owners: dict[str, int] = {}
-        self._has_stepped = False
-        self._is_in_step = False
+        self._saved_step = 0
+        self._has_run = False
+        self._is_running = False
 
     def start(self) -> None:
-        state.share_buffers(self._inventory, self._team, self._device, self._dtype)
-        if not self._settings.get("resume"):
-            return
         with _in_keywords():
-            files = self._native.newest_files()
-        if not files:
-            return
-        if _PLAN not in files:
-            raise UserError(
-                f"the checkpoints in {self._settings['out']} are those of `fullbore train`."
-            )
-        # It only holds the state until the first batch shows what the model and its placement are now.
-        self._build([outline | {"rank": None} for outline in json.loads(files[_PLAN])], resumes=True)
+            files = self._native.newest_files() if self._settings.get("resume") else {}
+        if files and _PLAN not in files:
+            raise UserError(f"the checkpoints in {self._settings['out']} are those of `fullbore train`.")
+        if files:
+            state.make_room_for_buffers(self._inventory)
+        state.share_buffers(self._inventory, self._team, self._device, self._dtype)
+        if files:
+            # It only holds the state until the first batch shows what the model and its placement are now.
+            self._build([outline | {"rank": None} for outline in json.loads(files[_PLAN])], resumes=True)
 
     def rate(self, step: int) -> float:
         if step > self._settings.get("steps", step):
@@ -68,7 +70,7 @@ class Core:
 
     def check_batch(self, batch: Batch) -> None:
         """Only the first, which shows a sampler that deals each rank a part, or a seed that was not set."""
-        if self._has_stepped or self._team.size == 1:
+        if self._has_run or self._team.size == 1:
             return
         checksums = self._team.all_gather(torch.tensor([batch.checksum()])).flatten().tolist()
         if others := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
@@ -78,30 +80,30 @@ class Core:
             )
 
     def prepare_for(self, scripts: list[Script]) -> None:
-        if not self._has_stepped:
+        if not self._has_run:
             plan = self._team.from_leader(scripts[0].plan())
             if self._essence(plan) != self._essence(self._plan):
                 self._build(plan, resumes=self.steps_done > 0)
         if not all(script.follows(self._plan) for script in scripts):
             raise UserError(
-                "the forward must call the same blocks, and connect them in the same way, for every microbatch. "
-                "What comes and goes belongs inside a block."
+                "the forward must call the same blocks, and connect them in the same way, for every "
+                "microbatch, in training and in evaluation. What comes and goes belongs inside a block."
             )
 
-    def step(self, lr: float, microbatches: list[int], has_targets: bool, replay: Replay) -> dict[str, Any]:
-        if self._is_in_step:
-            raise RunError("a step has failed half-way, so no other can follow.")
-        self._has_stepped = self._is_in_step = True
-        try:
-            line = self._native.step(self.steps_done + 1, lr, microbatches, has_targets, replay)
-        except Exception as error:
-            if not isinstance(error, RunError) and hasattr(error, "add_note"):
-                error.add_note(f"Raised on rank {self._team.rank}, in {self._native.activity()}.")
-            raise
-        self._is_in_step = False
+    def step(self, lr: float, has_targets: bool, replay: Replay) -> dict[str, Any]:
+        with self._running():
+            line = self._native.step(self.steps_done + 1, lr, replay.microbatches, has_targets, replay)
         self.steps_done += 1
         metrics: dict[str, Any] = json.loads(line)
         return metrics
+
+    def evaluate(self, replay: Replay) -> float:
+        """Of the model that `gather` gives, whose buffers are the first replica's."""
+        buffers = state.buffers_of_first_replica(
+            self._inventory, self._buffer_owners, self._team, self._settings["dp"]
+        )
+        with self._running(), self._inventory.replaced(buffers):
+            return self._native.evaluate(self.steps_done, replay.microbatches, replay)
 
     def gather(self) -> dict[str, Tensor]:
         """On rank 0, all that the model itself does not have up to date."""
@@ -109,13 +111,33 @@ class Core:
         return weights | state.gather_buffers(self._inventory, self._buffer_owners, self._team)
 
     def save(self) -> None:
+        if self._saved_step == self.steps_done:
+            return  # To write it again, the only whole checkpoint might have to go first.
         buffers = state.gather_buffers(self._inventory, self._buffer_owners, self._team)
         with _in_keywords():
             files = state.buffers_as_files(buffers) | {_PLAN: json.dumps(self._plan).encode()}
             self._native.save(self.steps_done, files)
+        self._saved_step = self.steps_done
 
     def close(self) -> None:
         self._native.close()
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        if self._is_running:
+            raise RunError("a step has failed half-way, so no other can follow.")
+        self._has_run = self._is_running = True
+        try:
+            # Each op has noted its own autocast, and the engine's own arithmetic must have none.
+            with torch.autocast(self._device.type, enabled=False):
+                yield
+        except Exception as error:
+            if not isinstance(error, RunError) and hasattr(error, "add_note"):
+                error.add_note(f"Raised on rank {self._team.rank}, in {self._native.activity()}.")
+                if isinstance(error, RuntimeError) and "meta" in str(error):
+                    error.add_note(_ONLY_IN_FORWARD)
+            raise
+        self._is_running = False
 
     def _new_native(self) -> BlockEngine:
         settings = json.dumps(keywords.for_native(self._settings, self._device))
@@ -146,6 +168,7 @@ class Core:
 
     def _resume(self) -> None:
         self.steps_done, files, problems = self._native.resume()
+        self._saved_step = self.steps_done
         state.restore_buffers(self._inventory, files)
         for problem in problems:
             warnings.warn(problem, RuntimeWarning, stacklevel=1)

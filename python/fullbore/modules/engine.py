@@ -6,7 +6,7 @@ import json
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,12 +15,14 @@ from torch import Tensor, nn
 from fullbore import agreement
 from fullbore.errors import RunError, UserError
 from fullbore.groups import Groups
-from fullbore.modules import blocks, keywords, team
+from fullbore.modules import blocks, causal_lm, keywords, team
 from fullbore.modules.batches import Batch
 from fullbore.modules.core import Core
+from fullbore.modules.folder import Folder
 from fullbore.modules.inventory import Inventory
 from fullbore.modules.loss import CountFunction, Loss, LossFunction
 from fullbore.modules.replay import Replay
+from fullbore.modules.results import EvalResult, StepResult
 from fullbore.modules.script import Script
 from fullbore.modules.writer import Writer
 from fullbore.rank import take_device
@@ -31,31 +33,16 @@ if TYPE_CHECKING:
 _DEFAULT_TIMEOUT = 600.0
 
 
-@dataclass(frozen=True)
-class StepResult:
-    """What `Engine.step` returns. It is the same on every rank."""
-
-    step: int
-    """Counted from 1."""
-    loss: float
-    """The mean over the whole batch."""
-    grad_norm: float
-    """Before clipping."""
-    lr: float
-    skipped: bool
-    """The weights stayed as they were: the gradient was not finite, or no target counted."""
-
-
 class Engine:
     """Trains a torch.nn.Module with AdamW, through a pipeline, on sharded replicas, or alone.
 
-    Every rank of the job makes the same calls with the same arguments. With the first step the engine takes
+    Every rank of the job makes the same calls with the same arguments. With the first batch the engine takes
     the parameters out of the model, which keeps only their shapes. `state_dict` gives them back.
 
     Args:
         model: A module, or a list of modules of which each feeds the next.
-        loss_fn: From the model's outputs and the targets of a microbatch to its mean loss. A causal language
-            model of transformers needs none: its targets are then its `labels`.
+        loss_fn: From the model's outputs and the targets of a microbatch to its mean loss. Without one, the
+            model returns its loss, or is a causal language model of transformers, with labels as targets.
         microbatches: How many each replica cuts its share of a batch into. By default twice `pp` in a
             pipeline, and else 1.
         count_fn: From the targets of a microbatch to the number of terms in its mean, which is its weight in
@@ -80,7 +67,6 @@ class Engine:
         self._inventory = Inventory(self._model)
         if not any(parameter.requires_grad for parameter in self._model.parameters()):
             raise UserError("the model has no parameter to train.")
-        self._loss = Loss(self._model, loss_fn, count_fn)
 
         timeout, transport = given.get("timeout", _DEFAULT_TIMEOUT), given.get("transport", "auto")
         meeting = team.join(timeout)
@@ -91,17 +77,29 @@ class Engine:
         if "threads" in given:
             torch.set_num_threads(given["threads"])
 
+        self._loss = Loss(self._model, loss_fn, count_fn, self._device)
         self._writer = Writer(self._model, self._inventory, self._loss, self._device, self._dtype)
         self._team = team.Team(Groups(meeting, transport, str(self._device), timeout))
         self._core = Core(self._settings, self._inventory, self._team, self._device, self._dtype)
+        self._folder = Folder(self._settings, meeting) if "out" in given else None
         self._closed = False
-        with self._together():
+        try:
             self._core.start()
+            if self._folder is not None:
+                self._folder.clear()
+        except BaseException:
+            self._abort()
+            raise
 
     @property
     def rank(self) -> int:
         """This process's rank in the job."""
         return self._team.rank
+
+    @property
+    def device(self) -> torch.device:
+        """Where this rank computes. The engine moves each microbatch there."""
+        return self._device
 
     @property
     def steps_done(self) -> int:
@@ -115,26 +113,40 @@ class Engine:
         A tuple or dict of inputs is spread over the model's arguments, unless it takes only one. `lr`
         replaces the learning rate for this step.
 
-        If it raises on one rank, it does on all: there the original exception, elsewhere a `RunError`.
+        If the model or the loss raises on one rank, this raises on all, there the original exception and
+        elsewhere a `RunError`, and the engine is closed.
         """
-        with self._together():
-            step = self.steps_done + 1
-            rate = self._core.rate(step) if lr is None else _checked_rate(lr)
-            batch = Batch(inputs, targets)
-            self._core.check_batch(batch)
-            scripts = self._write_scripts(batch, step)
-            self._core.prepare_for(list(scripts.values()))
-            has_targets = self._share_out_loss(list(scripts.values()))
-            recomputes = self._settings.get("recompute", False)
-            replay = Replay(scripts, self._inventory, self._loss, self._device, recomputes)
-            metrics = self._core.step(rate, list(scripts), has_targets, replay)
+        # Every rank finds these mistakes, so they need not cost the weights.
+        self._require_open()
+        step = self.steps_done + 1
+        rate = self._core.rate(step) if lr is None else _checked_rate(lr)
+        batch = Batch(inputs, targets)
+        self._inventory.check_frozen()
+
+        with self._together(), causal_lm.without_cache(self._model):
+            with torch.enable_grad():
+                replay, count = self._prepare(batch, step)
+            metrics = self._core.step(rate, count > 0, replay)
         for warning in metrics.get("warnings", []):
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
         every = self._settings.get("save_every")
         if every and (step % every == 0 or step == self._settings.get("steps")):
             self.save()
         loss, norm = (math.nan if metrics[key] is None else metrics[key] for key in ("loss", "grad_norm"))
-        return StepResult(step, loss, norm, rate, metrics["skipped"])
+        return StepResult(step=step, loss=loss, grad_norm=norm, lr=rate, skipped=metrics["skipped"])
+
+    def evaluate(self, inputs: Any, targets: Any = None) -> EvalResult:
+        """The loss of a batch like those of `step`, by forwards alone and with the model in eval mode."""
+        self._require_open()
+        batch = Batch(inputs, targets)
+        with (
+            self._together(),
+            causal_lm.without_cache(self._model),
+            _in_eval_mode(self._model),
+            torch.no_grad(),
+        ):
+            replay, count = self._prepare(batch, step=0)
+            return EvalResult(loss=self._core.evaluate(replay), count=count)
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. Rank 0 gets copies of the model's whole tensors, on the CPU. The others get {}."""
@@ -155,27 +167,28 @@ class Engine:
             self._core.save()
 
     def close(self) -> None:
-        """Frees the weights and the optimizer's state. Jobs on several GPUs must call it before they exit."""
+        """Frees the weights, the optimizer's state and `out`. Jobs on several GPUs must call it to end."""
         if not self._closed:
-            self._closed = True
-            self._core.close()
+            self._release()
             self._team.groups.close()
 
-    def _write_scripts(self, batch: Batch, step: int) -> dict[int, Script]:
-        """For this replica's microbatches, by their numbers in the step."""
-        dp = self._settings["dp"]
+    def _prepare(self, batch: Batch, step: int) -> tuple[Replay, float]:
+        """Returns this replica's work on the batch, and how many terms the loss has on all."""
+        self._core.check_batch(batch)
+        dp, seed = self._settings["dp"], self._settings.get("seed", 0)
         parts = self._settings["microbatches"] * dp
-        scripts = {}
-        with torch.enable_grad():
-            for number in range(self.rank % dp, parts, dp):
-                seed = int(_digest([self._settings.get("seed", 0), step, number]), 16)
-                scripts[number] = self._writer.write(
-                    batch.part(number, parts, self._device, self._dtype), seed
-                )
-        return scripts
+        scripts = {
+            number: self._writer.write(
+                batch.part(number, parts, self._device, self._dtype), int(_digest([seed, step, number]), 16)
+            )
+            for number in range(self.rank % dp, parts, dp)
+        }
+        self._core.prepare_for(list(scripts.values()))
+        count = self._share_out_loss(list(scripts.values()))
+        recomputes = torch.is_grad_enabled() and self._settings.get("recompute", False)
+        return Replay(scripts, self._inventory, self._loss, self._device, recomputes), count
 
-    def _share_out_loss(self, scripts: list[Script]) -> bool:
-        """Returns whether any target counts."""
+    def _share_out_loss(self, scripts: list[Script]) -> float:
         dp = self._settings["dp"]
         counts = torch.tensor([script.count for script in scripts], dtype=torch.float64)
         if dp > 1:
@@ -183,21 +196,44 @@ class Engine:
         total = math.fsum(counts.flatten().tolist())
         for script in scripts:
             script.share = script.count / total if total else 0
-        return total > 0
+        return total
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RunError("the engine has been closed, by close() or by a failure.")
 
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:
         """Around what all ranks do. One that fails ends the others' waits."""
-        if self._closed:
-            raise RunError("the engine has been closed, by close() or by a failure.")
+        self._require_open()
         try:
             yield
         except BaseException:
             if self._team.size > 1:
-                self._closed = True
-                self._team.abort()
-                self._core.close()
+                self._abort()
             raise
+
+    def _abort(self) -> None:
+        self._team.abort()
+        self._release()
+
+    def _release(self) -> None:
+        self._closed = True
+        self._core.close()
+        if self._folder is not None:
+            self._folder.close()
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes.items():  # Parents first, since train() passes the mode on.
+            if module.training != training:
+                module.train(training)
 
 
 def _checked_rate(lr: float) -> float:
@@ -210,7 +246,12 @@ def _facts(given: dict[str, Any], inventory: Inventory) -> agreement.Facts:
     tensors: list[Tensor] = [inventory[name] for name in (*inventory.parameters, *inventory.buffers)]
     shapes = [inventory.parameters, [(one.shape, str(one.dtype), one.requires_grad) for one in tensors]]
     options = {keywords.without_dashes(flag): value for flag, value in agreement.of_options(given).items()}
-    return options | {"microbatches": str(given.get("microbatches")), "the model's tensors": _digest(shapes)}
+    return options | {
+        "microbatches": str(given.get("microbatches")),
+        "schedule": Path(given.get("schedule", "none")).name,  # A file may lie elsewhere on another host.
+        "whether there is an out": str("out" in given),
+        "the model's tensors": _digest(shapes),
+    }
 
 
 def _digest(value: Any) -> str:

@@ -36,6 +36,7 @@ class Inventory:
                     self._slots.setdefault(name, []).append((table, key))
                     self._own[module].append(name)
         self.parameter_set = frozenset(self.parameters)
+        self._trains = {name: self[name].requires_grad for name in self.parameters}
 
     def __getitem__(self, name: str) -> Tensor:
         table, key = self._slots[name][0]
@@ -48,6 +49,14 @@ class Inventory:
 
     def names_in(self, module: nn.Module) -> list[str]:
         return [name for inner in module.modules() for name in self._own[inner]]
+
+    def check_frozen(self) -> None:
+        for name, trains in self._trains.items():
+            if self[name].requires_grad != trains:
+                raise UserError(
+                    f"{name} has been {'frozen' if trains else 'unfrozen'} since the engine was made. "
+                    "Make a new engine, from state_dict() or from a checkpoint."
+                )
 
     @contextlib.contextmanager
     def replaced(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:

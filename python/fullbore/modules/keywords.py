@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+import numpy
 import torch
 from torch import nn
 
@@ -13,7 +13,7 @@ from fullbore.errors import UserError
 from fullbore.modules import blocks
 from fullbore.options import OPTIONS
 from fullbore.spelling import did_you_mean
-from fullbore.values import Integer, Switch
+from fullbore.values import Integer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -55,34 +55,29 @@ class Keywords(TypedDict, total=False):
     timeout: float
 
 
-_KINDS = {
-    "microbatches": Integer(),
-    "resume": Switch(),
-    "save_every": Integer(0),
-    "keep_checkpoints": Integer(),
-}
+_KINDS = {"microbatches": Integer()} | {key: OPTIONS[key].kind for key in Keywords.__annotations__}
+# Any other flag is refused too, so that a new one is never accepted and ignored.
 _REASONS = {
     ("tp", "sp", "ep"): "only the built-in models can be divided so",
     ("batch_size", "micro_batch_size"): "step takes the whole batch, and microbatches says how to cut it",
     ("post_validation",): "a step does not know the next batch",
-    ("dropout",): "set it in the model",
+    ("dropout", "balance_loss"): "set it in the model",
+    ("trace",): "it writes no files but checkpoints",
 }
+_OTHER_REASON = "your own loop reads the data, and calls step and evaluate"
 
 
 def check(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """As the flags would give them. None counts as absent."""
     given = {}
     for key, value in keywords.items():
-        if key in OPTIONS and key not in Keywords.__annotations__:
-            reason = next((text for keys, text in _REASONS.items() if key in keys), "it belongs to `train`")
-            raise UserError(f"Engine takes no {key}: {reason}.")
-        if key not in _KINDS and key not in OPTIONS:
-            raise UserError(
-                f"Engine takes no {key}.{did_you_mean(key, [*Keywords.__annotations__, *_KINDS])}"
-            )
+        if key not in _KINDS:
+            reason = next((text for keys, text in _REASONS.items() if key in keys), _OTHER_REASON)
+            ending = f": {reason}." if key in OPTIONS else f".{did_you_mean(key, _KINDS)}"
+            raise UserError(f"Engine takes no {key}{ending}")
         try:
             if value is not None:
-                given[key] = (_KINDS.get(key) or OPTIONS[key].kind).from_value(_spelt(value))
+                given[key] = _KINDS[key].from_value(_spelt(value))
         except ValueError as error:
             raise UserError(f"{key} {error}") from None
     if given.get("lr_schedule", "constant") != "constant" and "steps" not in given:
@@ -96,9 +91,9 @@ def _spelt(value: Any) -> Any:
         return next((name for name, dtype in DTYPES.items() if dtype == value), str(value))
     if isinstance(value, os.PathLike | torch.device):
         return str(value)
-    if isinstance(value, float):  # NumPy's too.
-        return float(value)
-    return list(value) if isinstance(value, tuple) else value
+    if isinstance(value, numpy.generic):
+        return value.item()
+    return [*map(_spelt, value)] if isinstance(value, tuple | list) else value
 
 
 def _check_output(given: Mapping[str, Any]) -> None:
@@ -109,10 +104,6 @@ def _check_output(given: Mapping[str, Any]) -> None:
             raise UserError(f"{needy[0]} needs out, the folder for checkpoints.")
     elif given.get("resume") and given.get("overwrite"):
         raise UserError("resume continues a run and overwrite replaces it. Give one of the two.")
-    elif not (given.get("resume") or given.get("overwrite")) and any(
-        Path(given["out"]).glob("checkpoints/*")
-    ):
-        raise UserError(f"{given['out']} holds checkpoints. Give resume=True, overwrite=True or another out.")
 
 
 def with_defaults(given: Mapping[str, Any], model: nn.Module, ranks: int) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,20 +21,33 @@ CountFunction = Callable[[Any], float | Tensor]
 
 class Loss:
     def __init__(
-        self, model: nn.Module, loss_fn: LossFunction | None, count_fn: CountFunction | None
+        self,
+        model: nn.Module,
+        loss_fn: LossFunction | None,
+        count_fn: CountFunction | None,
+        device: torch.device,
     ) -> None:
-        if loss_fn is None and not causal_lm.is_causal(model):
-            raise UserError("loss_fn is missing. Only a causal language model of transformers has a default.")
-        if isinstance(loss_fn, nn.Module) and any(one.requires_grad for one in loss_fn.parameters()):
-            raise UserError("loss_fn has parameters to train. Make it the last module of the model.")
-        self._loss_fn = loss_fn or causal_lm.next_token_loss
+        if isinstance(loss_fn, nn.Module):
+            if any(one.requires_grad for one in loss_fn.parameters()):
+                raise UserError("loss_fn has parameters to train. Make it the last module of the model.")
+            loss_fn.to(device)
+        self._loss_fn = loss_fn
         self._count_fn = count_fn
+        self._is_causal = causal_lm.is_causal(model)
+
+    def check(self, outputs: Any, targets: Any) -> None:
+        """On handles, so that every rank finds the mistake before the step begins."""
+        if self._loss_fn is not None or _own_loss(outputs) is not None:
+            return
+        if not self._is_causal:
+            raise UserError("the model returns no loss, so the engine needs a loss_fn.")
+        causal_lm.check_next_token_loss(outputs, targets)
 
     def __call__(self, outputs: Any, targets: Any) -> Tensor:
-        loss = self._loss_fn(tree_map_only(Tensor, _widened, outputs), targets)
+        loss = self._compute(outputs, targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             found = f"{loss.dtype} of {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise UserError(f"loss_fn must return the mean loss as a tensor of one number, not a {found}.")
+            raise UserError(f"the loss must be a mean, as a tensor of one number, not a {found}.")
         if loss.is_meta:
             raise UserError("loss_fn uses the model's parameters. Let the model return what it needs.")
         return loss.float().reshape(())
@@ -47,10 +61,16 @@ class Loss:
             return count
         labels = [one for one in tree_leaves(targets) if isinstance(one, Tensor) and one.dtype == torch.long]
         if labels:
-            census.look_into(lambda: self._loss_fn(outputs, targets))
+            census.look_into(lambda: self._compute(outputs, targets))
         if census.count is not None:
             return census.count
         return int((labels[0] != causal_lm.IGNORED).sum()) if labels else samples
+
+    def _compute(self, outputs: Any, targets: Any) -> Any:
+        if self._loss_fn is not None:
+            return self._loss_fn(tree_map_only(Tensor, _widened, outputs), targets)
+        own = _own_loss(outputs)
+        return causal_lm.next_token_loss(outputs, targets) if own is None else own
 
 
 class Census:
@@ -58,7 +78,7 @@ class Census:
 
     def __init__(self, trace: Trace) -> None:
         self.count: float | None = None
-        self._trace = trace
+        self._trace = weakref.proxy(trace)  # A cycle would keep the weights that the model began with.
         self._stops = False
         trace.watch = self._watch
 
@@ -81,6 +101,12 @@ class Census:
             self.count = classes.numel() if weight is None else float(weight.double()[classes].sum())
         if self._stops:
             raise StopIteration
+
+
+def _own_loss(outputs: Any) -> Any:
+    if isinstance(outputs, Tensor):
+        return outputs if outputs.dim() == 0 else None
+    return outputs.get("loss") if isinstance(outputs, Mapping) else None
 
 
 def _widened(tensor: Tensor) -> Tensor:

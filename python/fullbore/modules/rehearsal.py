@@ -59,7 +59,11 @@ class Rehearsals:
         def attempt(device: torch.device) -> Outcome:
             own = [_moved(leaf, device).clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
             with _disguised(block, device, self._dtype):
-                return _run(block, own, spec, name)
+                versions = [(key, one, one._version) for key, one in block.named_parameters()]
+                outcome = _run(block, own, spec, name)
+            if written := [key for key, one, version in versions if one._version != version]:
+                raise UserError(f"{name} writes to its parameter {written[0]}. Only the optimizer may.")
+            return outcome
 
         key = causal_lm.kind_of(block), block.training, repr(spec), *map(_signature, leaves)
         if key not in self._remembered:
@@ -130,6 +134,8 @@ def _disguised(block: nn.Module, device: torch.device, dtype: torch.dtype) -> It
     attributes = [(vars(module), vars(module).copy()) for module in block.modules()]
     try:
         for own, before in attributes:
+            # A block that installs hooks on first use notes so in an attribute, and both must be undone.
+            own |= {hooks: before[hooks].copy() for hooks in ("_forward_pre_hooks", "_forward_hooks")}
             own["_buffers"] = {key: _moved(buffer, device) for key, buffer in before["_buffers"].items()}
             own["_parameters"] = {
                 key: None if parameter is None else _moved(hollow(parameter, dtype), device)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from fullbore._native import Kept, Pass
+from fullbore._native import Pass
 from fullbore.errors import UserError
 from fullbore.modules.inventory import Inventory
+from fullbore.modules.keeper import Keeper
 from fullbore.modules.loss import Loss
 from fullbore.modules.randomness import seeded
 from fullbore.modules.script import Block, Script
@@ -29,6 +30,7 @@ class Replay:
         device: torch.device,
         recomputes: bool,
     ) -> None:
+        self.microbatches = list(scripts)
         self._scripts = scripts
         self._inventory = inventory
         self._loss = loss
@@ -41,12 +43,13 @@ class Replay:
         block = script.blocks[native.block]
         stand_ins = [native.stand_in(place) for place in range(len(block.parameters))]
         tensors = dict(zip(block.inputs, inputs, strict=True))
+        keeper = Keeper(native, block, self._inventory)
         with (
             self._inventory.replaced(dict(zip(block.parameters, stand_ins, strict=True))),
             self._buffers_change_once(block, script.is_filler),
             seeded(self._device, native.seed),
-            torch.autograd.graph.saved_tensors_hooks(native.keep, Kept.get),
-            Shortcuts(native, stand_ins),
+            keeper.keeping(),
+            Shortcuts(native, stand_ins, keeper),
         ):
             for op in block.ops:
                 tensors.update(zip(op.results, self._run(op, tensors, script.asked_sizes), strict=True))

@@ -13,6 +13,13 @@ from fullbore.modules.inventory import Inventory
 from fullbore.modules.team import Team
 
 
+def make_room_for_buffers(inventory: Inventory) -> None:
+    """For those that a checkpoint will fill."""
+    for name in inventory.persistent:
+        if inventory[name].is_meta:
+            inventory[name] = torch.zeros_like(inventory[name], device="cpu")
+
+
 def share_buffers(inventory: Inventory, team: Team, device: torch.device, dtype: torch.dtype) -> None:
     """Every rank keeps all of them. Tables such as rotary frequencies keep their precision."""
     for name, ranks in _routes(inventory, inventory.buffers, [True] * len(inventory.buffers), team):
@@ -62,6 +69,21 @@ def gather_buffers(inventory: Inventory, owners: Mapping[str, int], team: Team) 
         copies[name] = inventory[name].to("cpu", copy=True, memory_format=torch.contiguous_format)
         if owners.get(name, 0) != 0:
             team.pass_on(copies[name], [owners[name], 0])
+    return copies
+
+
+def buffers_of_first_replica(
+    inventory: Inventory, owners: Mapping[str, int], team: Team, replicas: int
+) -> dict[str, Tensor]:
+    """For this rank's blocks, in a replica other than the first."""
+    copies = {}
+    for name in inventory.persistent:
+        if name not in owners:
+            continue
+        ranks = range(owners[name], owners[name] + replicas)
+        if team.rank in ranks[1:]:
+            copies[name] = torch.empty_like(inventory[name], memory_format=torch.contiguous_format)
+        team.pass_on(copies.get(name, inventory[name]).contiguous(), ranks)
     return copies
 
 

@@ -17,8 +17,9 @@ from fullbore.modules.rehearsal import Outcome, Rehearsals, hollow
 
 ADVICE = (
     "Move that code into a block: a module that is placed, or is in a Sequential or ModuleList. "
-    "Engine([model]) makes the whole model one."
+    "fullbore.placed(model, 0) makes the whole model one."
 )
+_STORED = f"the forward uses a tensor that a block or a hook has stored, and not returned. {ADVICE}"
 _WHEREABOUTS = ("device", "is_cpu", "is_cuda", "is_meta")
 
 
@@ -77,9 +78,11 @@ class Trace(TorchFunctionMode):
                 # Where Module.compile() steps in, ahead of the hooks, which belong to the block.
                 stack.callback(setattr, block, "_compiled_call_impl", block._compiled_call_impl)
                 block._compiled_call_impl = functools.partial(self._call_block, block, name)
-            stack.callback(self._check_held)
+            stack.callback(self._undo_assignments)
             stack.enter_context(self)
             yield
+        # This finds one that was changed through a view, and not read again.
+        self.resolve([tensor for tensor in self._held.values() if id(tensor) in self._meanings])
 
     def resolve(self, leaves: Sequence[Any]) -> list[Any]:
         """As an op keeps them."""
@@ -97,6 +100,8 @@ class Trace(TorchFunctionMode):
         self.watch(func, args, kwargs)
         leaves, spec = tree_flatten((args, kwargs))
         if not any(map(self.is_handle, leaves)):
+            if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in leaves):
+                raise UserError(_STORED)
             return func(*args, **kwargs)
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__  # type: ignore[attr-defined]
         if name in _WHEREABOUTS:
@@ -165,6 +170,8 @@ class Trace(TorchFunctionMode):
 
     def _change(self, tensor: Tensor, before: Value | Tensor) -> Value:
         """From now on the tensor means a new value."""
+        if isinstance(before, Value) and before.held in self._inventory.parameter_set:
+            raise UserError(f"the forward writes to the parameter {before.held}. Only the optimizer may.")
         after = Value(before.example, before.held) if isinstance(before, Value) else Value(hollow(before))
         torch.autograd.graph.increment_version(after.example)
         self._define(tensor, after)
@@ -188,23 +195,22 @@ class Trace(TorchFunctionMode):
 
     def _constant(self, tensor: Tensor) -> Tensor:
         """A copy, since the forward may go on to change the tensor."""
-        if tensor.is_meta or tensor.requires_grad:
+        if tensor.is_meta or tensor.grad_fn is not None:
+            raise UserError(_STORED)
+        if tensor.requires_grad:
             raise UserError(
-                "the forward uses a tensor that a block has stored and not returned, or one that needs a "
-                "gradient and is no parameter of the model."
+                "the forward uses a tensor that needs a gradient and is no parameter of the model."
             )
         key = id(tensor), tensor._version
         if key not in self._constants:
             self._constants[key] = tensor, tensor.clone()
         return self._constants[key][1]
 
-    def _check_held(self) -> None:
+    def _undo_assignments(self) -> None:
         for name, tensor in self._held.items():
             if self._inventory[name] is not tensor:
                 self._inventory[name] = tensor
                 raise UserError(f"the forward assigns to {name}, outside any block. {ADVICE}")
-            if id(tensor) in self._meanings:
-                self._resolve(tensor)
 
 
 def _examples(resolved: list[Any]) -> list[Any]:

@@ -25,7 +25,6 @@ class Writer:
         self._device = device
         self._dtype = dtype
         self._blocks = blocks.find_blocks(model)
-        self._from_transformers = causal_lm.models_in(model)
         self._rehearsals = Rehearsals(device, dtype)
 
     def write(self, microbatch: Microbatch, seed: int) -> Script:
@@ -33,12 +32,13 @@ class Writer:
         inputs, targets, samples = microbatch
         trace = Trace(self._inventory, self._rehearsals, self._device, self._dtype)
         census = Census(trace)
-        with seeded(self._device, seed), causal_lm.without_cache(self._from_transformers):
+        with seeded(self._device, seed):
             with trace.following(self._blocks):
                 outputs = blocks.call(self._model, inputs)
             leaves, spec = tree_flatten(outputs)
             check_plain(leaves, "the model")
             leaves = trace.resolve(leaves)
+            self._loss.check(outputs, targets)
             with trace:
                 count = self._loss.count(census, outputs, targets, samples) if samples else 0
         chain = cut(trace.ops, leaves, self._inventory)

@@ -79,6 +79,10 @@ Tensor transposed_linear(const Pass& pass, const Tensor& x, Parameter& weight, P
 }
 
 Tensor loss_term(const Pass& pass, const Tensor& term) {
+  if (!pass.training) {
+    pass.report(term.view({1}));
+    return term;
+  }
   Operation operation({term}, /*has_effects=*/true);
   return operation.finish(term.clone(), [&pass, value = term.detach()](const Tensors&) {
     pass.report(value.view({1}));

@@ -33,7 +33,8 @@ class Kept {
 // x[rows, in] weight[in, out] + bias (or none), with a split backward like that of linear().
 Tensor transposed_linear(const Pass& pass, const Tensor& x, Parameter& weight, Parameter* bias);
 
-// What the last block returns, for a term of the step's loss. That is a scalar in fp32.
+// What the last block returns, for a term of the step's loss. That is a scalar in fp32. Outside
+// training, the forward reports it.
 Tensor loss_term(const Pass& pass, const Tensor& term);
 
 }  // namespace fullbore::nn
