@@ -12,10 +12,10 @@ target_link_libraries(fullbore_test_pch PRIVATE fullbore_options fullbore_test_o
 target_precompile_headers(fullbore_test_pch PRIVATE <ATen/ATen.h> <gmock/gmock.h> <filesystem>)
 
 # test_NAME is built from the folder NAME.
-function(fullbore_test name)
+function(fullbore_test name layer)
   file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
   add_executable(test_${name} ${sources})
-  target_link_libraries(test_${name} PRIVATE fullbore_${name} fullbore_test_options)
+  target_link_libraries(test_${name} PRIVATE fullbore_${layer} fullbore_test_options)
   if(NOT name MATCHES "^(base|schedule)$")
     target_precompile_headers(test_${name} REUSE_FROM fullbore_test_pch)
     set_target_properties(test_${name} PROPERTIES UNITY_BUILD_BATCH_SIZE 0 UNITY_BUILD ${FULLBORE_UNITY})
@@ -24,8 +24,9 @@ function(fullbore_test name)
 endfunction()
 
 foreach(layer base schedule kernels io memory comm optim nn pipeline checkpoint engine)
-  fullbore_test(${layer})
+  fullbore_test(${layer} ${layer})
 endforeach()
+fullbore_test(device engine)  # Its mock would be the accelerator of all other tests in its process.
 
 # It runs every thread of the CUDA kernels, and sees no tensor.
 set_source_files_properties(kernels/emulated_teams.cpp PROPERTIES

@@ -55,6 +55,7 @@ def flags_for_clang(command: str) -> list[str]:
 
 def read_units(build: Path) -> list[Unit]:
     entries = json.loads((build / "compile_commands.json").read_text())
+    entries = [entry for entry in entries if not entry["file"].endswith(".cu")]  # Its flags are nvcc's.
     units = [Unit(Path(entry["file"]).resolve(), flags_for_clang(entry["command"])) for entry in entries]
     return [unit for unit in units if any(is_ours(path, build) for path in unit.sources())]
 

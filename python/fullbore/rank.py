@@ -45,6 +45,8 @@ class _Rank:
         self.controls = controls
         self.leads = meeting.place.rank == 0
         device = take_device(job.device, job.transport, meeting.place)
+        if device != "cpu":
+            _tighten_gpu_arithmetic(reproducible=job.settings.get("reproducible", False))
         self.groups = Groups(meeting, job.transport, device, job.timeout)
         self._threads = threads
         self._report = report
@@ -169,3 +171,12 @@ def take_device(asked: str | None, transport: str, place: Place) -> str:
         os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
     torch.cuda.set_device(device)
     return device
+
+
+def _tighten_gpu_arithmetic(reproducible: bool) -> None:
+    """These settings are the whole process's, so only the command makes them, and never a user's script."""
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    if reproducible:  # Otherwise flash attention's backward adds in any order.
+        torch.set_deterministic_debug_mode("error")
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -60,7 +60,7 @@ void Engine::timed(std::string_view phase, int64_t step, const Work& work) {
   *phase_.lock() = {step, phase};
   try {
     work();
-    synchronize(runtime_.device);
+    if (trace_) synchronize(runtime_.device);
   } catch (const RunError& error) {
     throw RunError(cat("In ", activity(), ": ", error.what()));
   }

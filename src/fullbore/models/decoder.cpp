@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "fullbore/base/error.h"
-#include "fullbore/memory/stream.h"
 #include "fullbore/models/decoder_block.h"
 #include "fullbore/models/expert_block.h"
 #include "fullbore/nn/cached_attention.h"
@@ -111,13 +110,12 @@ class AttentionBlock : public DecoderBlock {
       in.key = nn::normalize(pass, in.key, key_norm_);
     }
     if (rotary_) rotate(pass, in);
-    const Tensor& positions = pass.microbatch.positions;
     const kernels::Attention attention{
         .scale = static_cast<float>(layer_.attention_scale),
         .window = layer_.window,
         .dropout = dropout_at(pass, "attention", config().dropouts.attention),
         .first_head = own_.query.begin,
-        .positions = positions.defined() ? upload(positions, x.device()) : positions};
+        .positions = pass.microbatch.positions};
     const Tensor attended = (pass.cache != nullptr ? nn::attend_with_cache : nn::attend)(pass, in, attention);
     return {write_back(pass, attended.flatten(-2), output_, residual)};
   }

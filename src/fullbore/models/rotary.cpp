@@ -63,7 +63,7 @@ Rotary::Tables Rotary::tables(int64_t positions, at::Device device) {
         table[1][position][pair] = static_cast<float>(amplitude_ * std::sin(angle));
       }
     }
-    longest_ = {.cos = both[0].to(device), .sin = both[1].to(device)};
+    longest_ = {.cos = upload(both[0], device), .sin = upload(both[1], device)};
   }
   return {.cos = longest_.cos.narrow(0, 0, positions), .sin = longest_.sin.narrow(0, 0, positions)};
 }

@@ -14,6 +14,9 @@
 // clang-format off
 #define FULLBORE_FOR_EACH_CUDA_KERNEL(X)              \
   X(AddExactly) X(Measure) X(LogSumExp)               \
+  X(ConvertMasters<uint32_t>)                         \
+  X(ConvertMasters<uint16_t>)                         \
+  X(ConvertMasters<uint8_t>)                          \
   FULLBORE_CUDA_KERNELS_OF_TYPE(X, float)             \
   FULLBORE_CUDA_KERNELS_OF_TYPE(X, Bf16)              \
   FULLBORE_CUDA_KERNELS_OF_TYPE(X, Fp16)              \

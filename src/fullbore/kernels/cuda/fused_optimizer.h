@@ -9,18 +9,12 @@
 
 namespace fullbore::kernels::cuda {
 
-// From the tensors of optimizer_kernels.h to the kernels of catalog.h. Storing and loading masters is no part
-// of a step, and stays with the twins.
+// From the tensors of optimizer_kernels.h to the kernels of catalog.h.
 template <class Launcher>
 class FusedOptimizer {
  public:
   static OptimizerKernels table() {
-    OptimizerKernels kernels = reference_optimizer_kernels();
-    kernels.add_exactly = add_exactly;
-    kernels.measure = measure;
-    kernels.update = update;
-    kernels.preview = preview;
-    return kernels;
+    return {add_exactly, measure, update, preview, store_master, load_master};
   }
 
  private:
@@ -73,14 +67,51 @@ class FusedOptimizer {
     advance(gradient, step, state, weights);
   }
 
+  static void store_master(const Tensor& master, const AdamWState& state) {
+    if (!converts(master, state)) return reference_optimizer_kernels().store_master(master, state);
+    convert(master, state, /*stores=*/true);
+  }
+
+  static void load_master(const AdamWState& state, const Tensor& master) {
+    if (!converts(master, state)) return reference_optimizer_kernels().load_master(state, master);
+    convert(master, state, /*stores=*/false);
+  }
+
+  // For any master but a shared one, the twin only copies.
+  static bool converts(const Tensor& master, const AdamWState& state) {
+    return state.master.defined() && state.master.scalar_type() == at::kShort &&
+           are_aligned(master, state, {});
+  }
+
+  static void convert(const Tensor& master, const AdamWState& state, bool stores) {
+    const Tiles tiles(master);
+    const auto launch = [&]<class Word>(Word, auto* seconds) {
+      const ConvertMasters<Word> kernel{.tiles = tiles.count(),
+                                        .stores = stores,
+                                        .shared = shared_masters(tiles, state),
+                                        .seconds = reinterpret_cast<Quad<Word>*>(seconds),
+                                        .plain = tiles.template quads<float>(master)};
+      Launcher::launch(kernel, master.device());
+    };
+    const Tensor& seconds = state.second.values;
+    if (seconds.scalar_type() == at::kByte) return launch(uint8_t{}, tiles.template quads<uint8_t>(seconds));
+    if (seconds.scalar_type() == at::kBFloat16)
+      return launch(uint16_t{}, tiles.template quads<Bf16>(seconds));
+    launch(uint32_t{}, tiles.template quads<float>(seconds));
+  }
+
+  static SharedMasters shared_masters(const Tiles& tiles, const AdamWState& state) {
+    return {tiles.template quads<Bf16>(state.weights), tiles.template quads<int16_t>(state.master)};
+  }
+
   // The engine's tensors always are. A user's may be views that start anywhere.
-  static bool are_aligned(const Tensor& gradient, const AdamWState& state, const Tensor& preview) {
+  static bool are_aligned(const Tensor& given, const AdamWState& state, const Tensor& preview) {
     const auto is_aligned = [](const Tensor* tensor) {
       return !tensor->defined() ||
              reinterpret_cast<uintptr_t>(tensor->const_data_ptr()) % (kQuad * tensor->element_size()) == 0;
     };
     return std::ranges::all_of(
-        std::initializer_list<const Tensor*>{&gradient, &state.weights, &state.master, &state.first.values,
+        std::initializer_list<const Tensor*>{&given, &state.weights, &state.master, &state.first.values,
                                              &state.second.values, &preview},
         is_aligned);
   }
@@ -114,8 +145,7 @@ class FusedOptimizer {
     if (!state.master.defined()) return use(OwnMasters{tiles.template quads<float>(state.weights)});
     if (state.weights.scalar_type() == at::kHalf) return separate(Fp16{});
     if (state.master.scalar_type() == at::kFloat) return separate(Bf16{});
-    use(SharedMasters{tiles.template quads<Bf16>(state.weights),
-                      tiles.template quads<int16_t>(state.master)});
+    use(shared_masters(tiles, state));
   }
 
   template <class Use>

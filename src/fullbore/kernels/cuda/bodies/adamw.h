@@ -58,4 +58,34 @@ struct AdamW {
   }
 };
 
+// Between shared masters and plain fp32. `Word` is an unsigned integer as wide as a second moment, whose top
+// bit is its sign however it is stored.
+template <class Word>
+struct ConvertMasters {
+  int64_t tiles;
+  bool stores;  // Otherwise it loads.
+  SharedMasters shared;
+  Quad<Word>* seconds;
+  Quad<float>* plain;
+
+  Grid grid() const { return {tiles, kWarp}; }
+
+  template <class Team>
+  FULLBORE_BODY void operator()(const Team& team) const {
+    constexpr uint32_t kSign = uint32_t{1} << (8 * sizeof(Word) - 1);
+    team.each([&](int lane) {
+      const int64_t quad = team.index() * kWarp + lane;
+      const Quad<Word> words = seconds[quad];
+      Quad<float> signs = quad_of<float>([&](int i) { return words.at[i] >= kSign ? -1 : 1; });
+      if (stores) {
+        shared.put(quad, Quad<float>(plain[quad]), signs);
+        seconds[quad] =
+            quad_of<Word>([&](int i) { return (words.at[i] & ~kSign) | (signs[i] < 0 ? kSign : 0); });
+      } else {
+        plain[quad] = shared.get(quad, signs);
+      }
+    });
+  }
+};
+
 }  // namespace fullbore::kernels::cuda
