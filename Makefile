@@ -12,6 +12,7 @@ CPP_FILES = $(shell find src tests benchmarks examples python/bindings -name '*.
 
 .PHONY: build demo test test-slow soak lint format sanitize fuzz check-install cuda-check gpu-deps gpu-check clean
 .PHONY: bench bench-zero bench-tensor bench-overlap bench-offload bench-optimizer bench-schedules
+.PHONY: bench-plan bench-growth
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -68,6 +69,12 @@ bench-offload: build
 
 bench-optimizer: build
 	$(BIN)/python benchmarks/optimizer_speed.py
+
+bench-plan: build
+	$(BIN)/python -u benchmarks/plan_accuracy.py $(BENCH)
+
+bench-growth: build
+	$(BIN)/python -u benchmarks/growth.py $(BENCH)
 
 bench-schedules: build
 	$(WITH_TOOLS) cmake --build --preset dev --target bench_emulation

@@ -40,6 +40,7 @@ class Contestant:
     compiled: bool = False
     micro_batch: int = 1
     lean: bool = False  # Without KEEP_FREED_MEMORY, which raises the peak.
+    flags: tuple[str, ...] = ()  # Of `fullbore train`, which win over all others.
 
     @property
     def ranks(self) -> int:
@@ -125,6 +126,7 @@ class Runner:
         command = [sys.executable, "-m", "fullbore", "train", *flags, *FULLBORE_LAYOUTS[who.layout]]
         command += [f"--model={inputs}", f"--seq-len={shape.sequence}", f"--batch-size={shape.batch}"]
         command += [f"--micro-batch-size={who.micro_batch}", "--lr=1e-4", "--no-shuffle", "--timeout=3600"]
+        command += who.flags
         self._processes.append(
             subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
         )

@@ -62,6 +62,7 @@ class Shape:
 SHAPES = {
     # Too small to time: it only tries the benchmark itself.
     "tiny": Shape(layers=2, hidden=256, mlp=128, kv_heads=2, vocabulary=256, batch=4, tied=True),
+    "narrow": Shape(layers=6, hidden=256, mlp=704, kv_heads=2, vocabulary=16384, batch=8, tied=True),
     "small": Shape(layers=8, hidden=512, mlp=1408, kv_heads=4, vocabulary=8192, batch=8),
     "135m": Shape(layers=30, hidden=576, mlp=1536, kv_heads=3, vocabulary=49152, batch=4, tied=True),
     "1b": Shape(layers=22, hidden=2048, mlp=5632, kv_heads=4, vocabulary=32000, batch=2),

@@ -29,7 +29,7 @@ function(fullbore_module name source)
 endfunction()
 
 fullbore_module(_native native.cpp fullbore_engine ${TORCH_ROOT}/lib/libtorch_python.so)
-target_sources(_native PRIVATE blocks.cpp optimizer.cpp)
+target_sources(_native PRIVATE blocks.cpp optimizer.cpp planner.cpp)
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/schedule.cpp)
 fullbore_module(_schedule schedule.cpp fullbore_schedule)
 endif()

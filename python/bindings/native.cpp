@@ -15,6 +15,7 @@
 namespace fullbore::bindings {
 
 void bind_optimizer(pybind11::module_& module);
+void bind_planner(pybind11::module_& module);
 
 namespace {
 
@@ -130,5 +131,6 @@ PYBIND11_MODULE(_native, module) {
   fullbore::bindings::bind_optimizer(module);
   fullbore::bindings::bind_trainer(module);
   fullbore::bindings::bind_inference(module);
+  fullbore::bindings::bind_planner(module);
   fullbore::bindings::bind_blocks(module);
 }

@@ -17,7 +17,18 @@ from fullbore.place import name_ranks
 Facts = dict[str, str]  # What must be the same on all ranks, by its name in a message.
 
 # These may differ between hosts. Of those that name files, the contents are compared.
-_LOCAL = ("model", "data", "val_data", "out", "tokenizer", "schedule", "offload_dir", "device", "threads")
+_LOCAL = (
+    "model",
+    "data",
+    "val_data",
+    "out",
+    "tokenizer",
+    "schedule",
+    "offload_dir",
+    "device",
+    "device_memory",
+    "threads",
+)
 _BYTES_COMPARED = 1 << 28  # Of the data, and again of the weights.
 _BLOCK_BYTES = 1 << 18
 _DIFFERENCES_SHOWN = 3

@@ -12,6 +12,7 @@ from fullbore import (
     export_command,
     generate_command,
     options,
+    plan_command,
     prepare_command,
     schedule_command,
 )
@@ -20,6 +21,7 @@ from fullbore.errors import RunError, UserError
 from fullbore.spelling import did_you_mean
 
 _OTHER_COMMANDS = [
+    ("plan", plan_command, "rank the layouts of a job by speed, and show their memory"),
     ("eval", eval_command, "measure a model's loss and perplexity"),
     ("generate", generate_command, "continue a prompt"),
     ("prepare", prepare_command, "tokenize data ahead of training"),

@@ -6,7 +6,7 @@ from typing import Any
 from fullbore import data, hub, signals, tokenizer
 from fullbore.ending import Ending
 from fullbore.errors import UserError
-from fullbore.job import Controls, Job
+from fullbore.job import AXES, Controls, Job
 from fullbore.launch import cluster, local
 from fullbore.launch.launchers import Launcher
 from fullbore.output import Output
@@ -14,7 +14,6 @@ from fullbore.place import Place, take_cores
 from fullbore.progress import Display
 
 _DEFAULT_TIMEOUT = 600.0
-_AXES = ("pp", "dp", "tp")
 _DATA = ("data", "val_data")
 _NOT_FOR_THE_ENGINE = (
     "tokenizer",
@@ -23,6 +22,7 @@ _NOT_FOR_THE_ENGINE = (
     "transport",
     "timeout",
     "device",
+    "device_memory",
     "threads",
     "no_shuffle",
 )
@@ -30,12 +30,11 @@ _NOT_FOR_THE_ENGINE = (
 
 def run(given: dict[str, Any], output: Output | None, launcher: Launcher | None, display: Display) -> None:
     """Returns if the job succeeds. `given` is what `options.gather` returns."""
-    if launcher and given.keys().isdisjoint(_AXES):
-        given = given | {"dp": launcher.place.size}
-    size = math.prod(given.get(axis, 1) for axis in _AXES)
-    if launcher and launcher.place.size != size:
+    if output is None and given.keys().isdisjoint(AXES):  # The planner knows only training.
+        given = given | {"dp": launcher.place.size if launcher else 1}
+    if launcher and not given.keys().isdisjoint(AXES) and launcher.place.size != _ranks(given):
         raise UserError(
-            f"--pp x --dp x --tp is {size}, but the launcher started {launcher.place.size} ranks."
+            f"--pp x --dp x --tp is {_ranks(given)}, but the launcher started {launcher.place.size} ranks."
         )
     timeout = given.get("timeout", _DEFAULT_TIMEOUT)
 
@@ -43,9 +42,23 @@ def run(given: dict[str, Any], output: Output | None, launcher: Launcher | None,
         cluster.join(launcher, given, timeout, lambda: _prepare(given, output, timeout, display), display)
         return
     job = _prepare(given, output, timeout, display)
+    if not job.has_layout:
+        job = _with_layout(job, display)
+    size = _ranks(job.settings)
     ending = local.launch(job, size, display) if size > 1 else _work_alone(job, display)
     if ending.code != 0:
         raise ending
+
+
+def _ranks(settings: dict[str, Any]) -> int:
+    return int(math.prod(settings.get(axis, 1) for axis in AXES))
+
+
+def _with_layout(job: Job, display: Display) -> Job:
+    with signals.handled(Controls(), display.stopping, display.exit_now):
+        from fullbore.planning import for_training  # Imports torch, as a job of one rank would anyway.
+
+        return job.with_settings(for_training.choose_layout(job, display.say))
 
 
 def _prepare(given: dict[str, Any], output: Output | None, timeout: float, display: Display) -> Job:
@@ -80,6 +93,7 @@ def _prepare(given: dict[str, Any], output: Output | None, timeout: float, displ
         threads=given.get("threads"),
         transport=given.get("transport", "auto"),
         timeout=timeout,
+        device_memory=given.get("device_memory"),
     )
 
 

@@ -18,7 +18,9 @@ _OPTIONS = [
     OPTIONS["tokenizer"]._replace(help="for text"),
     *map(OPTIONS.__getitem__, ["field", "token_bytes", "seq_len", "pack"]),
     OPTIONS["batch_size"]._replace(help="sequences at a time, over all ranks"),
-    *map(OPTIONS.__getitem__, ["micro_batch_size", "dtype", "pp", "dp", "tp", "sp", "ep"]),
+    *map(OPTIONS.__getitem__, ["micro_batch_size", "dtype"]),
+    *(OPTIONS[axis]._replace(default="1") for axis in ("pp", "dp", "tp")),
+    *map(OPTIONS.__getitem__, ["sp", "ep"]),
     OPTIONS["zero"]._replace(help="3 shards the weights; the others have nothing to shard here"),
     *map(OPTIONS.__getitem__, ["device", "threads", "transport", "timeout"]),
 ]

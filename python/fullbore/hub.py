@@ -47,6 +47,13 @@ def find_model(name: str) -> Path:
     return folder
 
 
+def find_config(name: str) -> Path:
+    """A folder with the model's config.json. No weights are downloaded."""
+    if _is_folder("--model", name):
+        return find_model(name)
+    return _download_first("--model", name, "config.json").parent
+
+
 def find_tokenizer(name: str) -> Path:
     if _is_folder("--tokenizer", name):
         return Path(name)

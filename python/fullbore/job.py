@@ -1,10 +1,23 @@
 """What a rank is told, and what it tells in return."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from fullbore.output import Output
+from fullbore.place import usable_cores
+
+AXES = ("pp", "dp", "tp")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a whole job may use, which a rank that is pinned to its share can no longer see."""
+
+    cores: int = field(default_factory=usable_cores)  # Of a host.
+    hosts: int = 1
+    ranks: int | None = None  # Where a launcher has started them.
+    gpus: int | None = None  # Of a host, where each rank may see only its own.
 
 
 @dataclass(frozen=True)
@@ -17,6 +30,15 @@ class Job:
     threads: int | None
     transport: str
     timeout: float
+    device_memory: float | None = None  # In GiB.
+    resources: Resources = field(default_factory=Resources)
+
+    @property
+    def has_layout(self) -> bool:
+        return not self.settings.keys().isdisjoint(AXES)
+
+    def with_settings(self, added: dict[str, Any]) -> "Job":
+        return replace(self, settings=self.settings | added)
 
     def with_users_names(self, message: str) -> str:
         """The engine knows text only by its cached tokens."""

@@ -13,7 +13,19 @@ from typing import Any, NamedTuple
 from fullbore import json_text, text_files
 from fullbore.errors import UserError
 from fullbore.spelling import did_you_mean
-from fullbore.values import Choice, Files, Integer, Kind, Name, Number, Pair, Seconds, Subset, Switch
+from fullbore.values import (
+    Choice,
+    Files,
+    Integer,
+    Kind,
+    Name,
+    Number,
+    Pair,
+    Positive,
+    Seconds,
+    Subset,
+    Switch,
+)
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -32,6 +44,7 @@ class Option(NamedTuple):
         return "--" + self.key.replace("_", "-")
 
 
+_AXIS_DEFAULT = "chosen, or 1 once any of --pp, --dp and --tp is given"
 GROUPS = {
     "input and output": [
         Option("model", Name("NAME|FOLDER"), "a hub name, or a folder; config.json alone is untrained"),
@@ -102,9 +115,9 @@ GROUPS = {
         Option("dropout", Number("P"), "dropout probability", "the model's"),
     ],
     "layout": [
-        Option("pp", Integer(), "pipeline ranks", "1"),
-        Option("dp", Integer(), "data-parallel replicas of the pipeline", "1"),
-        Option("tp", Integer(), "tensor-parallel ranks of each stage", "1"),
+        Option("pp", Integer(), "pipeline ranks", _AXIS_DEFAULT),
+        Option("dp", Integer(), "data-parallel replicas of the pipeline", _AXIS_DEFAULT),
+        Option("tp", Integer(), "tensor-parallel ranks of each stage", _AXIS_DEFAULT),
         Option("sp", Switch(), "split the sequence among the --tp ranks between blocks"),
         Option("ep", Integer(), "replicas among which the experts are dealt out; divides --dp", "1"),
         Option("zero", Integer(0, 3), "shard the optimizer's state (1), gradients (2) and weights (3)", "0"),
@@ -144,6 +157,12 @@ GROUPS = {
             "nothing",
         ),
         Option("offload_dir", Name("FOLDER"), "where offloaded data goes from a CPU", "the output folder"),
+        Option(
+            "device_memory",
+            Positive("GIB"),
+            "of a GPU, or of a host without any; the job must fit it",
+            "what there is",
+        ),
     ],
     "run": [
         Option(
@@ -169,7 +188,6 @@ _MOST_TOML_CHARACTERS = 1 << 20
 _LENGTHS = ("steps", "epochs")
 # The parser takes quadratic time and memory for the parts of a dotted key.
 _LONG_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){100}""")
-_REQUIRED = ("model", "data", "out")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -205,7 +223,9 @@ def read_flags(args: argparse.Namespace, options: Iterable[Option]) -> dict[str,
     return given
 
 
-def gather(args: argparse.Namespace) -> dict[str, Any]:
+def gather(
+    args: argparse.Namespace, command: str = "train", required: Iterable[str] = ("model", "data", "out")
+) -> dict[str, Any]:
     """The options of `train` that were given, by key."""
     given = read_toml(args.run_file) if args.run_file is not None else {}
     flags = read_flags(args, OPTIONS.values())
@@ -218,8 +238,8 @@ def gather(args: argparse.Namespace) -> dict[str, Any]:
                 raise UserError(
                     f"{OPTIONS[key].flag} took {name} for data. Name the run's file before the flags."
                 )
-    if missing := [OPTIONS[key].flag for key in _REQUIRED if key not in given]:
-        raise UserError(f"train needs {' and '.join(missing)}, on the command line or in a TOML file.")
+    if missing := [OPTIONS[key].flag for key in required if key not in given]:
+        raise UserError(f"{command} needs {' and '.join(missing)}, on the command line or in a TOML file.")
     return given
 
 

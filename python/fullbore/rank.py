@@ -21,6 +21,7 @@ from fullbore.job import Controls, Event, Job, Report
 from fullbore.meeting import Meeting
 from fullbore.output import Lock, Output
 from fullbore.place import Place, name_ranks
+from fullbore.planning.for_training import require_room
 
 _Native = TypeVar("_Native", Trainer, Evaluator)
 _Connect = Callable[[str, list[int]], Group]
@@ -94,6 +95,8 @@ class _Training:
         rank = self.rank
         if rank.leads and self.output.folder.is_dir():
             self.lock.take()  # Before a checkpoint is read, which another run could replace.
+        if rank.leads:  # The others take no memory until it has connected.
+            rank.report("warned", {"warnings": require_room(rank.job)})
         trainer, description = rank.load(Trainer)
         description["warnings"] += self._take_output()
 

@@ -89,6 +89,14 @@ class Number(Kind):
         return abs(value) < 2**63 if type(value) is int else type(value) is float and math.isfinite(value)
 
 
+@dataclass
+class Positive(Number):
+    expected = "a number from a millionth to a billion"
+
+    def accepts(self, value: Any) -> bool:
+        return super().accepts(value) and 1e-6 <= value <= 1e9
+
+
 class Seconds(Kind):
     metavar = "SECONDS"
     expected = "a number of seconds above 0, up to a million"

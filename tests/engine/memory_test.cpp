@@ -1,6 +1,4 @@
-#include <c10/core/Allocator.h>
-#include <c10/util/ThreadLocalDebugInfo.h>
-
+#include "engine/allocations.h"
 #include "engine/tiny_runs.h"
 #include "fullbore/base/text.h"
 #include "fullbore/models/decoder.h"
@@ -19,28 +17,6 @@ DecoderConfig wide_config() {
           .rotary = RotaryConfig{},
           .tied_embeddings = true};
 }
-
-// Sees what torch's allocators do on this thread, while it lives.
-class Allocations {
- public:
-  int64_t held() const { return log_->held; }
-  int64_t largest() const { return log_->largest; }
-
- private:
-  struct Log : c10::MemoryReportingInfoBase {
-    void reportMemoryUsage(void*, int64_t bytes, size_t, size_t, c10::Device) override {
-      held += bytes;
-      largest = std::max(largest, bytes);
-    }
-    bool memoryProfilingEnabled() const override { return true; }
-
-    int64_t held = 0;
-    int64_t largest = 0;
-  };
-
-  std::shared_ptr<Log> log_ = std::make_shared<Log>();
-  c10::DebugInfoGuard guard_{c10::DebugInfoKind::PROFILER_STATE, log_};
-};
 
 TEST(Memory, StateTakesSixteenBytesAParameterOrTen) {
   if (!device().is_cpu()) GTEST_SKIP() << "The pool counts on CPUs.";
@@ -110,6 +86,30 @@ int64_t largest_peak(const DecoderConfig& config, const EngineOptions& options, 
     peaks[world.rank] = lasting + engine.pool().peak_bytes();
   });
   return std::ranges::max(peaks);
+}
+
+// The tokens repeat, so the embedding's gradient has the same rows throughout.
+TEST(Memory, IsFlatOverTenTimesTheStepsAndTheMicrobatches) {
+  if (!device().is_cpu()) GTEST_SKIP() << "The pool counts on CPUs.";
+  DecoderConfig config = deep_config();
+  config.layers.resize(4);
+  const auto peak_of = [&](const char* kind, int microbatches, int steps) {
+    std::vector<int64_t> peaks(2);
+    const Batch batch = batch_of(microbatches, /*length=*/16);
+    on_ranks({.layout = {.pp = 2}, .microbatches = microbatches, .schedule = {.kind = kind}},
+             [&](const EngineOptions& ready, const World& world) {
+               Engine engine(make_decoder(config), batch.microbatches[0], ready, world);
+               for (int step = 0; step < steps; ++step) engine.step(batch);
+               peaks[world.rank] = engine.pool().peak_bytes();
+             });
+    return static_cast<double>(peaks[0] + peaks[1]);
+  };
+  // The room is for another order of the search. To keep a tenth of each microbatch's tensors would pass it.
+  for (const char* kind : {"1f1b", "zb-v"}) {
+    const double most = 1.25 * peak_of(kind, 4, 4);
+    EXPECT_LE(peak_of(kind, 4, 40), most) << kind;
+    EXPECT_LE(peak_of(kind, 40, 4), most) << kind;
+  }
 }
 
 // The peak includes the activations, which sequences of one token keep small.

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from fullbore import agreement, hosts, signals
 from fullbore.ending import Ending
 from fullbore.errors import RunError, UserError
-from fullbore.job import Controls, Job
+from fullbore.job import Controls, Job, Resources
 from fullbore.launch import launchers, rendezvous, tether
 from fullbore.launch.launchers import Launcher
 from fullbore.launch.line import allowed_silence
 from fullbore.launch.member import Member
 from fullbore.launch.referee import LATECOMER_SECONDS
 from fullbore.launch.rendezvous import Arrival
-from fullbore.place import take_cores
+from fullbore.place import take_cores, usable_cores
 from fullbore.progress import Display
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def join(
         job = prepare()
         from fullbore import rank
         from fullbore.meeting import Meeting
+        from fullbore.planning import for_training
 
         meeting = Meeting.open(
             launcher.place,
@@ -55,6 +56,10 @@ def join(
             arrival.leaders_address,
         )
         agreement.require(meeting.gather("inputs", agreement.of_inputs(given, job)))
+        job = dataclasses.replace(job, resources=_count_resources(meeting, cores, job))
+        if not job.has_layout:  # One rank chooses, since hosts may differ.
+            chosen = for_training.choose_layout(job, display.say) if meeting.place.rank == 0 else None
+            job = job.with_settings(meeting.exchange("layout", chosen, ranks=[0])[0])
         return rank.work(job, meeting, _share_cores(meeting, cores, job), controls, display.report)
 
     _take_part(launcher, arrival, timeout, display, work)
@@ -101,6 +106,22 @@ def _take_part(
             member.run(lambda: work(member.controls))
     if arrival.referee:
         arrival.referee.join()
+
+
+def _count_resources(meeting: "Meeting", cores: set[int], job: Job) -> Resources:
+    """Only rank 0 needs them. It takes the other hosts to be like its own."""
+    import torch
+
+    gpus = range(0 if job.device == "cpu" else torch.cuda.device_count())
+    own = hosts.this_host(), sorted(cores), [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in gpus]
+    everyone = meeting.gather("resources", own) or [own]
+    neighbours = [(their_cores, their_gpus) for host, their_cores, their_gpus in everyone if host == own[0]]
+    return Resources(
+        cores=usable_cores({core for their_cores, _ in neighbours for core in their_cores}),
+        hosts=len({host for host, _, _ in everyone}),
+        ranks=meeting.place.size,
+        gpus=len({gpu for _, their_gpus in neighbours for gpu in their_gpus}),
+    )
 
 
 def _share_cores(meeting: "Meeting", cores: set[int], job: Job) -> int:

@@ -1,4 +1,4 @@
-"""Starts the ranks of a job on this host, and referees them. This process never imports torch."""
+"""Starts the ranks of a job on this host, and referees them. That takes no import of torch."""
 
 import contextlib
 import math

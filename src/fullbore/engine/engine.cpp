@@ -7,7 +7,6 @@
 #include "fullbore/base/error.h"
 
 namespace fullbore {
-namespace {
 
 constexpr std::string_view kEvaluation = "evaluation";
 
@@ -19,8 +18,6 @@ Demands demands_of(const EngineOptions& options) {
   if (options.offload.deferred || options.layout.sp) demands.swapped.push_back(schedule::Cargo::Operands);
   return demands;
 }
-
-}  // namespace
 
 Engine::Engine(nn::Model model, const nn::Microbatch& typical, const EngineOptions& options, World world,
                const ParameterValues& weights)

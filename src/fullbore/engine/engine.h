@@ -39,6 +39,8 @@ struct EngineOptions {
   Stress stress;
 };
 
+Demands demands_of(const EngineOptions& options);
+
 // One rank's part in training a model. Every rank makes the same calls, in the same order.
 class Engine {
  public:

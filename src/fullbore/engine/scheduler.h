@@ -2,10 +2,10 @@
 
 #include <cstdint>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
+#include "fullbore/engine/stages.h"
 #include "fullbore/nn/block.h"
 #include "fullbore/schedule/generate.h"
 #include "fullbore/schedule/passes.h"
@@ -26,12 +26,18 @@ struct ScheduleOptions {
   PostValidation post_validation = PostValidation::Auto;
 };
 
-// What the rest of an engine needs its programs to do.
-struct Demands {
-  bool reduces_each_microbatch = false;
-  bool keeps_gradient_order = false;
-  std::vector<schedule::Cargo> swapped{schedule::Cargo::Weights};
+// The rank of each stage. A schedule file must be for so many ranks and microbatches.
+std::vector<int> place_stages(const ScheduleOptions& options, int ranks, int microbatches);
+
+// A step's compute actions, before any pass.
+struct Orders {
+  schedule::Program waiting;               // For a step that starts after the ranks have met.
+  std::optional<schedule::Program> ahead;  // For one whose opening runs ahead. None without post-validation.
 };
+
+// The costs are those of the stages.
+Orders generate_orders(const ScheduleOptions& options, const Stages& stages, int microbatches,
+                       const schedule::Costs& costs);
 
 // Cuts a model into stages, and takes a schedule through the passes to what the executor runs.
 // It is deterministic, so every rank has its own and all agree.
@@ -40,9 +46,8 @@ class Scheduler {
   Scheduler(const nn::Model& model, const nn::Microbatch& typical, ScheduleOptions options, int ranks,
             int microbatches, Demands demands = {});
 
-  // For a step that starts after the ranks have met.
+  // See Orders.
   const schedule::Phases& waiting() const { return waiting_; }
-  // For a step whose opening runs ahead. None without post-validation.
   const std::optional<schedule::Phases>& ahead() const { return ahead_; }
   // For an evaluation.
   const schedule::Program& forwards() const { return forwards_; }
@@ -57,18 +62,12 @@ class Scheduler {
   void plan(const std::vector<schedule::StageCost>& blocks, double latency);
 
  private:
-  schedule::Program generate(const schedule::Costs& costs, schedule::Objective objective) const;
   schedule::Phases compile(const schedule::Program& program) const;
 
   ScheduleOptions options_;
   Demands demands_;
-  schedule::Request request_;
-  int stages_;
-  std::set<int> tied_blocks_;  // To blocks on other ranks, which then meet at the end of a step in any case.
-  std::set<int> undeferring_blocks_;
-  std::set<int> lookup_blocks_;
-  std::vector<schedule::Edge> skips_;  // Between blocks.
-  std::vector<int> stage_of_block_;
+  int microbatches_;
+  Stages stages_;
   schedule::Costs costs_;
   schedule::Phases waiting_;
   std::optional<schedule::Phases> ahead_;

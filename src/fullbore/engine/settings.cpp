@@ -16,13 +16,20 @@ namespace {
 constexpr int64_t kMostRanks = 1 << 20;
 constexpr int64_t kMostMicrobatches = 1 << 14;
 
+}  // namespace
+
 std::string flag_name(const std::string& key) {
   std::string name = "--" + key;
   std::ranges::replace(name, '_', '-');
   return name;
 }
 
-}  // namespace
+Choices<bool Offload::*> offload_names() {
+  return {{"grads", &Offload::gradients},
+          {"optimizer", &Offload::optimizer},
+          {"activations", &Offload::activations},
+          {"deferred", &Offload::deferred}};
+}
 
 Choices<at::ScalarType> dtype_names() {
   return {{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}};
@@ -214,13 +221,9 @@ Sharding Settings::sharding(int dp) {
 }
 
 Offload Settings::offload() {
-  const Choices<bool Offload::*> parts{{"grads", &Offload::gradients},
-                                       {"optimizer", &Offload::optimizer},
-                                       {"activations", &Offload::activations},
-                                       {"deferred", &Offload::deferred}};
   Offload offload;
   given_.each("offload", [&](const Fields& part, const std::string& key) {
-    offload.*part.required(key, part.choice(key, parts)) = true;
+    offload.*part.required(key, part.choice(key, offload_names())) = true;
   });
   resolved_["offload"] = given_.json().value("offload", Json::array());
 

@@ -17,8 +17,11 @@
 
 namespace fullbore {
 
-// As --dtype spells them.
+// Of a setting's key.
+std::string flag_name(const std::string& key);
+// As --dtype and --offload spell them.
 Choices<at::ScalarType> dtype_names();
+Choices<bool Offload::*> offload_names();
 
 struct ValidationOptions {
   std::vector<DataSource> data;

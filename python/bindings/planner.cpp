@@ -1,0 +1,63 @@
+#include "fullbore/engine/planner/planner.h"
+
+#include <pybind11/pybind11.h>
+
+#include "fullbore/engine/planner/measure.h"
+#include "fullbore/engine/settings.h"
+#include "fullbore/models/hf_config.h"
+
+namespace fullbore::bindings {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+using planner::Planner;
+
+planner::Hardware hardware_for(Settings& settings, const std::string& hardware) {
+  return planner::read_hardware(parse_json(hardware, "the hardware"), settings.dtype());
+}
+
+std::unique_ptr<Planner> make_planner(const std::string& text, const std::string& hardware, bool thorough) {
+  const Json given = parse_json(text, "the settings");
+  Settings settings(given);
+  const std::filesystem::path config = settings.model() / "config.json";
+  return std::make_unique<Planner>(given, HfConfig(read_json(config), config.string()).decoder(),
+                                   hardware_for(settings, hardware),
+                                   thorough ? planner::kThorough : planner::kQuick);
+}
+
+std::string measure_speeds(const std::string& text, const std::string& hardware, const std::string& folder) {
+  Settings settings(parse_json(text, "the settings"));
+  return to_json(planner::measure_speeds(hardware_for(settings, hardware), settings.device(),
+                                         settings.dtype(), folder))
+      .dump();
+}
+
+std::string fastest(Planner& planner, size_t count) {
+  Json plans = Json::array();
+  for (const planner::Plan& plan : planner.fastest(count)) plans.push_back(to_json(plan));
+  return plans.dump();
+}
+
+std::string choose(Planner& planner) {
+  const std::optional<planner::Plan> plan = planner.choose();
+  return (plan ? to_json(*plan) : Json()).dump();
+}
+
+}  // namespace
+
+void bind_planner(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("measure_speeds", measure_speeds, "settings"_a, "hardware"_a, "folder"_a, without_gil);
+  py::class_<Planner>(module, "Planner")
+      .def(py::init(&make_planner), "settings"_a, "hardware"_a, "thorough"_a)
+      .def("describe", [](Planner& planner) { return planner.describe().dump(); })
+      .def(
+          "predict", [](Planner& planner) { return to_json(planner.predict()).dump(); }, without_gil)
+      .def("fastest", fastest, "count"_a, without_gil)
+      .def(
+          "leanest", [](Planner& planner) { return to_json(planner.leanest()).dump(); }, without_gil)
+      .def("choose", choose, without_gil);
+}
+
+}  // namespace fullbore::bindings

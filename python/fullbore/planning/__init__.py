@@ -1,0 +1,1 @@
+"""The front door of the planner. All but `host` import torch."""

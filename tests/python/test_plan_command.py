@@ -1,0 +1,181 @@
+"""`fullbore plan`, and what `train` asks of the planner. The predictions are tested in C++."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from conftest import TINY_LLAMA
+from fullbore import options
+from fullbore.planning import host
+from fullbore.planning.planner import GIB, Planner, find_hardware, measure_speeds
+
+LLAMA_70B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+DEEP_LLAMA = TINY_LLAMA | {"num_hidden_layers": 32}
+GPUS = ["--gpus=8", "--device-memory=80", "--tflops=500"]
+
+
+def model(name, config):
+    Path(name).mkdir()
+    Path(name, "config.json").write_text(json.dumps(config))
+    return name
+
+
+def rows(outcome):
+    assert outcome.code == 0, outcome.stderr
+    found = re.findall(r"^ *([\d,]+) +([\d.]+)  (--.*)$", outcome.stdout, re.MULTILINE)
+    return [(int(speed.replace(",", "")), float(memory), flags) for speed, memory, flags in found]
+
+
+def losses(out):
+    return [json.loads(line)["loss"] for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.usefixtures("inputs")
+def test_a_cluster_is_planned_within_its_memory_and_its_speed(command):
+    words = ["plan", f"--model={model('70b', LLAMA_70B)}", *GPUS, "--hosts=4", "--top=3", "--toml=plan.toml"]
+    outcome = command(*words)
+    assert "70,553,706,496 parameters in bf16; 32 x 2,048 tokens a step" in outcome.stdout
+    plans = rows(outcome)
+    assert len(plans) == 3
+    assert plans == sorted(plans, key=lambda plan: -plan[0])
+    for speed, memory, _ in plans:
+        assert 0.3 < speed * 6 * 69.5e9 / (32 * 500e12) < 1
+        assert 16 * 70.5e9 / 32 / GIB < memory <= 72
+    written = options.read_toml("plan.toml")
+    assert written["pp"] * written["dp"] * written["tp"] == 32
+    assert (written["dtype"], written["seq_len"], written["batch_size"]) == ("bf16", 2048, 32)
+
+
+def test_train_takes_the_file_that_plan_writes(command, train_words, device):
+    odd_name = 'run "é\\\x7f'
+    _, *flags = train_words(out=odd_name, pp=2, lr=1e-5, betas="0.8,0.9", no_shuffle=True, recompute=True)
+    plans = rows(command("plan", *flags, "--dp=1", "--tp=1", "--tflops=0.1", "--toml=plan.toml"))
+    assert all("--pp 2" in flags and "--recompute" in flags for _, _, flags in plans)
+    written = options.read_toml("plan.toml")
+    assert (written["lr"], written["betas"], written["device"]) == (1e-5, [0.8, 0.9], device)
+    outcome = command("train", "plan.toml")
+    assert outcome.code == 0, outcome.stderr
+    assert "Layout  pp 2 over" in outcome.stdout
+    assert written["schedule"] in outcome.stdout
+    assert len(losses(odd_name)) == 3
+
+
+def test_measuring_replaces_each_typical_speed(inputs, device):
+    settings = {"model": inputs["model"], "out": "."}
+    settings["device"], hardware = find_hardware(device, 1, Path.cwd())
+    typical = Planner(settings, hardware | {"tier_memory": 1}).describe()["hardware"]
+    measured = measure_speeds(settings, typical, Path.cwd())
+    for key in ["flops", "memory_bandwidth", "tier_bandwidth", *["link_bandwidth"] * (device == "cpu")]:
+        assert 0 < measured[key] != typical[key], key
+
+
+@pytest.mark.usefixtures("inputs")
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "plan needs --model"),
+        (["--model=tiny", "--tflops=0"], "--tflops must be a number from"),
+        (["--model=tiny", "--gpus=2", "--cores=2"], "--cores does not go with --gpus"),
+        (["--model=tiny", "--gpus=2", "--device=cpu"], "--gpus does not go with --device cpu"),
+        (["--model=tiny", "--ep=2"], "no experts"),
+        (["--model=tiny", *GPUS, "--hosts=3", "--pp=5"], "No layout of these devices"),
+        (["--model=tiny", *GPUS, "--toml=absent/plan.toml"], "cannot write absent/plan.toml"),
+        (["--model=70b", *GPUS[1:], "--gpus=1"], "so lower --seq-len or use more devices"),
+        (["--model=70b", *GPUS, "--hosts=8", "--zero=0", "--pp=1"], "It would fit with --"),
+    ],
+)
+def test_mistakes_in_a_plan(command, flags, message):
+    model("70b", LLAMA_70B)
+    assert message in command("plan", *flags).mistake()
+
+
+def test_a_small_job_stays_on_one_rank(train):
+    outcome = train()
+    assert "Layout  one rank" in outcome.stdout
+    assert "Chose" not in outcome.stdout
+
+
+def test_a_job_that_cannot_fit_is_refused_before_it_starts(train):
+    assert re.search(
+        r"this job needs about 1,\d{3}\.\d GiB .* Even with .* use more devices",
+        train(model=model("70b", LLAMA_70B), pp=2, device_memory=8).mistake(),
+    )
+    assert not Path("run").exists()
+
+
+@pytest.fixture
+def tight(inputs, device):
+    """Flags for a job that fits only with recomputation, or without some of its activations."""
+    if device != "cpu":
+        pytest.skip("What a GPU takes for itself outweighs so small a job.")
+    np.save(inputs["data"], np.arange(5000, dtype=np.uint16) % 50)
+    flags = {"model": model("deep", DEEP_LLAMA), "batch_size": 256, "micro_batch_size": 256, "steps": 1}
+    needed = Planner(flags | {"out": "."}, {"memory": 1}).predict().memory
+    return flags | {"device_memory": needed / 1.15 / GIB}
+
+
+def test_the_advice_of_a_refusal_works_and_so_does_the_way_past_it(train, command, train_words, tight):
+    message = train(pp=1, **tight).mistake()
+    advice = re.search(
+        r"It would fit with (.*)\. To start it all the same, give a larger --device-memory", message
+    )
+    assert advice, message
+    assert command(*train_words(**tight), *advice[1].split()).code == 0
+    assert train(pp=1, **tight | {"device_memory": 100, "out": "forced"}).code == 0
+
+
+def test_train_chooses_what_fits_and_the_same_when_it_resumes(train, tight):
+    first, resumed = (train(**tight | {"steps": steps, "resume": True, "save_every": 1}) for steps in (1, 2))
+    choices = [re.findall("^Chose .*", outcome.stdout, re.MULTILINE) for outcome in (first, resumed)]
+    assert choices[0] == choices[1] == ["Chose   --micro-batch-size 256 --pp 1 --recompute"]
+    assert "Resume  from the checkpoint of step 1" in resumed.stdout
+
+
+def test_little_free_memory_is_only_a_warning(train, monkeypatch, device):
+    if device != "cpu":
+        pytest.skip("It is the host's memory that is short here.")
+    monkeypatch.setattr(host, "memory", lambda: host.Room(total=64 * GIB, free=1000))
+    outcome = train()
+    assert outcome.code == 0
+    assert "It may run out." in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {}, (8192, 4096)),
+        ("0::/", {"memory.max": "max", "memory.current": "5", "memory.stat": ""}, (8192, 4096)),
+        (
+            "0::/job/step",
+            {"job/memory.max": "3000", "job/memory.current": "2500", "job/memory.stat": "inactive_file 400"},
+            (3000, 900),
+        ),
+        (
+            "5:cpu,cpuacct:/x\n4:memory:/docker/unseen",
+            {
+                "memory/memory.limit_in_bytes": "6000",
+                "memory/memory.usage_in_bytes": "1",
+                "memory/memory.stat": "",
+            },
+            (6000, 4096),
+        ),
+    ],
+)
+def test_a_cgroup_limits_the_memory(tmp_path, membership, files, expected):
+    machine = {"proc/meminfo": "MemTotal: 8 kB\nMemAvailable: 4 kB\n", "proc/self/cgroup": membership}
+    for name, text in (machine | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert host.memory(tmp_path) == expected
