@@ -53,6 +53,7 @@ format: .venv/.linters
 bench: build
 	@$(WITH_TOOLS) cmake --build --preset dev --target bench_peak
 	$(BIN)/python -u benchmarks/train_speed.py --peak build/dev/benchmarks/bench_peak $(BENCH)
+	$(if $(BENCH),,$(MAKE) bench-growth bench-plan)
 
 bench-zero: build
 	for model in small 135m; do $(BIN)/python -u benchmarks/train_speed.py --model $$model --heat 2 \

@@ -104,7 +104,8 @@ void run_rank(const Case& test, const World& world) {
   at::set_num_threads(1);
   nn::Model model;
   for (int block = 1; block <= kRanks * test.chunks; ++block) {
-    model.push_back(std::make_unique<SleepingBlock>(std::to_string(block), test.block_cost(), block == kRanks * test.chunks));
+    model.push_back(std::make_unique<SleepingBlock>(std::to_string(block), test.block_cost(),
+                                                    block == kRanks * test.chunks));
   }
   Engine engine(std::move(model), {},
                 {.layout = {.pp = kRanks},

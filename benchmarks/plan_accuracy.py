@@ -79,7 +79,7 @@ def race(model: str, rounds: int, inputs: Path) -> None:
     with contextlib.ExitStack() as stack:
         runners = []
         for number, plan in enumerate(plans):
-            flags = (*spell(plan.flags).split(), f"--batch-size={BATCH}")
+            flags = (*spell(plan.flags, {"batch_size": BATCH}).split(), f"--batch-size={BATCH}")
             runner = Runner(
                 Contestant("fullbore", "1", flags=flags), model, "cpu", inputs, inputs / str(number)
             )
@@ -111,7 +111,7 @@ def print_table(
         expected, found = (statistics.median(seconds[:, number]) for seconds in (predicted, measured))
         by_rank = np.repeat(plan.memory_by_rank, len(peak) // len(plan.memory_by_rank))
         table.add_row(
-            spell(plan.flags) + " (first choice)" * (number == 0),
+            spell(plan.flags, {"batch_size": BATCH}) + " (first choice)" * (number == 0),
             f"{BATCH * SEQUENCE / found:.0f}",
             f"{BATCH * SEQUENCE / expected:.0f}",
             f"{expected / found - 1:+.1%}",

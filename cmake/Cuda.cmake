@@ -20,9 +20,9 @@ elseif(NOT nvcc)
 elseif(NOT nvcc_major EQUAL torch_cuda)
   set(obstacle "torch has CUDA ${torch_cuda}, and ${nvcc} has CUDA ${nvcc_version}. Name another nvcc in CUDACXX")
 else()
-  # nvcc refuses a C++ compiler that is newer than itself, which must not stop the rest of the build.
-  file(CONFIGURE OUTPUT nvcc_trial.cu CONTENT "#include <bit>\n__global__ void trial() {}\n")
-  execute_process(COMMAND ${nvcc} -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 -c nvcc_trial.cu
+  # nvcc may refuse a newer C++ compiler, or lack its static runtime. Neither must stop the rest of the build.
+  file(CONFIGURE OUTPUT nvcc_trial.cu CONTENT "#include <bit>\n__global__ void trial() {}\nint main() {}\n")
+  execute_process(COMMAND ${nvcc} -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 nvcc_trial.cu -o nvcc_trial
                   WORKING_DIRECTORY ${PROJECT_BINARY_DIR} RESULT_VARIABLE nvcc_failed ERROR_VARIABLE nvcc_complaint)
   if(nvcc_failed)
     set(obstacle "${nvcc} does not work with ${CMAKE_CXX_COMPILER}:\n${nvcc_complaint}")

@@ -1,5 +1,3 @@
-#include "blocks.h"
-
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 #include <pybind11/functional.h>
@@ -10,6 +8,7 @@
 #include <functional>
 #include <map>
 
+#include "bindings.h"
 #include "fullbore/base/arithmetic.h"
 #include "fullbore/engine/settings.h"
 #include "python_block.h"
@@ -18,7 +17,6 @@ namespace fullbore::bindings {
 namespace {
 
 namespace py = pybind11;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // Python holds the data, and knows a microbatch by its number.
 std::vector<nn::Microbatch> numbered(const std::vector<int64_t>& numbers) {
@@ -45,11 +43,10 @@ class BlockEngine {
   std::vector<int> build(const std::string& plan_text, const std::string& parameters_text,
                          std::vector<int> rank_of_block) {
     for (const Json& spec : Json::parse(parameters_text)) {
-      parameters_[spec.at("name")] =
-          std::make_shared<Parameter>(ParameterSpec{.name = spec.at("name"),
-                                                    .shape = spec.at("shape"),
-                                                    .group = {.decays = spec.at("decays")},
-                                                    .frozen = spec.at("frozen")});
+      parameters_[spec.at("name")] = std::make_shared<Parameter>(ParameterSpec{.name = spec.at("name"),
+                                                                               .shape = spec.at("shape"),
+                                                                               .decays = spec.at("decays"),
+                                                                               .frozen = spec.at("frozen")});
     }
     options_.schedule.rank_of_block = std::move(rank_of_block);
     engine_.emplace(make_model(Json::parse(plan_text)), nn::Microbatch(), options_, world_);
@@ -210,12 +207,6 @@ void bind_engine(py::module_& module) {
 }  // namespace
 
 void bind_blocks(py::module_& module) {
-  py::class_<Group>(module.attr("Group"))
-      .def(py::init<>())
-      .def("all_gather", py::overload_cast<const at::Tensor&>(&Group::all_gather, py::const_), WithoutGil())
-      .def("send", &Group::send, WithoutGil())
-      .def("receive", &Group::receive, WithoutGil())
-      .def("abort", &Group::abort, WithoutGil());
   bind_pass(module);
   bind_engine(module);
 }

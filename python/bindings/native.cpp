@@ -2,7 +2,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "blocks.h"
+#include "bindings.h"
 #include "errors.h"
 #include "fullbore/checkpoint/export.h"
 #include "fullbore/checkpoint/folders.h"
@@ -13,15 +13,10 @@
 #include "fullbore/engine/trainer.h"
 
 namespace fullbore::bindings {
-
-void bind_optimizer(pybind11::module_& module);
-void bind_planner(pybind11::module_& module);
-
 namespace {
 
 namespace py = pybind11;
 using namespace py::literals;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 Group from_backend(c10::intrusive_ptr<c10d::Backend> backend, const std::string& device, std::string name,
                    std::vector<int> ranks) {
@@ -40,17 +35,22 @@ void bind_group(py::module_& module) {
   const py::arg_v name = "name"_a = "";
   const py::arg_v ranks = "ranks"_a = std::vector<int>();
   py::class_<Group>(module, "Group")
+      .def(py::init<>())
       .def_static("from_backend", from_backend, "backend"_a, "device"_a, name, ranks)
       .def_static("shared_memory", shared_memory, "store"_a, "rank"_a, "size"_a, "timeout_seconds"_a,
-                  "strict"_a = false, name, ranks, WithoutGil());
+                  "strict"_a = false, name, ranks, WithoutGil())
+      .def("all_gather", py::overload_cast<const at::Tensor&>(&Group::all_gather, py::const_), WithoutGil())
+      .def("send", &Group::send, WithoutGil())
+      .def("receive", &Group::receive, WithoutGil())
+      .def("abort", &Group::abort, WithoutGil());
 }
 
 // Throws on, to the next translator.
 void explain_lack_of_memory(std::exception_ptr thrown) {
   constexpr const char* kAdvice =
-      "Out of memory. The model takes less on each rank with --zero 3, --offload, a larger --pp or --tp, "
-      "--dtype bf16 or --moments 8bit, and the activations with --recompute or a smaller --micro-batch-size "
-      "or --seq-len.";
+      "Out of memory. The model takes less on each rank with --zero 3, --offload, more ranks to share it, "
+      "--dtype bf16 or --moments 8bit, and the activations with --recompute, smaller microbatches or shorter "
+      "sequences.";
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const std::bad_alloc&) {

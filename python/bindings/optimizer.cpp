@@ -12,6 +12,7 @@
 #include <random>
 #include <string>
 
+#include "bindings.h"
 #include "fullbore/kernels/cpu/parallel.h"
 #include "fullbore/kernels/optimizer_kernels.h"
 
@@ -184,7 +185,7 @@ void bind_optimizer(py::module_& module) {
   module.attr("TILE") = kTile;
   module.def("step_adamw", step_adamw, "weights"_a, "gradient"_a, "planes"_a, py::kw_only(), "number"_a,
              "lr"_a, "beta1"_a, "beta2"_a, "eps"_a, "weight_decay"_a, "reference_kernels"_a = false,
-             py::call_guard<py::gil_scoped_release>());
+             WithoutGil());
 }
 
 }  // namespace fullbore::bindings

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include "bindings.h"
 #include "fullbore/engine/planner/measure.h"
 #include "fullbore/engine/settings.h"
 #include "fullbore/models/hf_config.h"
@@ -47,17 +48,16 @@ std::string choose(Planner& planner) {
 }  // namespace
 
 void bind_planner(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
-  module.def("measure_speeds", measure_speeds, "settings"_a, "hardware"_a, "folder"_a, without_gil);
+  module.def("measure_speeds", measure_speeds, "settings"_a, "hardware"_a, "folder"_a, WithoutGil());
   py::class_<Planner>(module, "Planner")
       .def(py::init(&make_planner), "settings"_a, "hardware"_a, "thorough"_a)
       .def("describe", [](Planner& planner) { return planner.describe().dump(); })
       .def(
-          "predict", [](Planner& planner) { return to_json(planner.predict()).dump(); }, without_gil)
-      .def("fastest", fastest, "count"_a, without_gil)
+          "predict", [](Planner& planner) { return to_json(planner.predict()).dump(); }, WithoutGil())
+      .def("fastest", fastest, "count"_a, WithoutGil())
       .def(
-          "leanest", [](Planner& planner) { return to_json(planner.leanest()).dump(); }, without_gil)
-      .def("choose", choose, without_gil);
+          "leanest", [](Planner& planner) { return to_json(planner.leanest()).dump(); }, WithoutGil())
+      .def("choose", choose, WithoutGil());
 }
 
 }  // namespace fullbore::bindings

@@ -1,6 +1,7 @@
 """What `train` and `eval` share: gathering the engine's files, and running it on one rank or many."""
 
 import math
+import os
 from typing import Any
 
 from fullbore import data, hub, signals, tokenizer
@@ -9,11 +10,11 @@ from fullbore.errors import UserError
 from fullbore.job import AXES, Controls, Job
 from fullbore.launch import cluster, local
 from fullbore.launch.launchers import Launcher
+from fullbore.options import DEFAULT_TIMEOUT
 from fullbore.output import Output
 from fullbore.place import Place, take_cores
 from fullbore.progress import Display
 
-_DEFAULT_TIMEOUT = 600.0
 _DATA = ("data", "val_data")
 _NOT_FOR_THE_ENGINE = (
     "tokenizer",
@@ -36,7 +37,7 @@ def run(given: dict[str, Any], output: Output | None, launcher: Launcher | None,
         raise UserError(
             f"--pp x --dp x --tp is {_ranks(given)}, but the launcher started {launcher.place.size} ranks."
         )
-    timeout = given.get("timeout", _DEFAULT_TIMEOUT)
+    timeout = given.get("timeout", DEFAULT_TIMEOUT)
 
     if launcher:
         cluster.join(launcher, given, timeout, lambda: _prepare(given, output, timeout, display), display)
@@ -55,10 +56,13 @@ def _ranks(settings: dict[str, Any]) -> int:
 
 
 def _with_layout(job: Job, display: Display) -> Job:
+    cores = os.sched_getaffinity(0)
     with signals.handled(Controls(), display.stopping, display.exit_now):
         from fullbore.planning import for_training  # Imports torch, as a job of one rank would anyway.
 
-        return job.with_settings(for_training.choose_layout(job, display.say))
+        layout = for_training.choose_layout(job, display.say)
+    os.sched_setaffinity(0, cores)  # OpenMP may have bound this thread, and the ranks would inherit that.
+    return job.with_settings(layout)
 
 
 def _prepare(given: dict[str, Any], output: Output | None, timeout: float, display: Display) -> Job:
@@ -72,10 +76,7 @@ def _prepare(given: dict[str, Any], output: Output | None, timeout: float, displ
     if any(source.weight is not None for source in sources.get(once, [])):
         raise UserError(f"--{once.replace('_', '-')} takes no weights: each sample is evaluated once.")
 
-    chosen = tokenizer.named(given["tokenizer"]) if "tokenizer" in given else None
-    model = hub.find_model(given["model"])
-    files = chosen or tokenizer.of_model(given["model"], model)
-
+    model, files = tokenizer.find_with_model(given["model"], given.get("tokenizer"))
     settings = {key: value for key, value in given.items() if key not in _NOT_FOR_THE_ENGINE}
     settings["model"] = str(model)
     settings["shuffle"] = not given.get("no_shuffle", False)

@@ -14,10 +14,10 @@ from fullbore import hub, tokenizer
 from fullbore._native import Generator
 from fullbore.data.documents import Conversation
 from fullbore.data.sandbox import Sandboxes
+from fullbore.devices import take_device
 from fullbore.ending import tell
 from fullbore.errors import RunError, UserError
 from fullbore.place import Place, take_cores
-from fullbore.rank import take_device
 from fullbore.tokenizer import TokenizerFiles
 
 _HALF_A_CHARACTER = "\ufffd"
@@ -43,9 +43,7 @@ class Sampler:
 
 def generate(given: dict[str, Any]) -> Iterator[str]:
     """The new text, piece by piece, for the flags of `fullbore generate`."""
-    chosen = tokenizer.named(given["tokenizer"]) if "tokenizer" in given else None
-    model = hub.find_model(given["model"])
-    files = chosen or tokenizer.of_model(given["model"], model)
+    model, files = tokenizer.find_with_model(given["model"], given.get("tokenizer"))
     codec = files.load()
     prompt = _encode(given["prompt"], files, codec, as_message=given.get("chat", False))
 

@@ -17,7 +17,7 @@ class Resources:
     cores: int = field(default_factory=usable_cores)  # Of a host.
     hosts: int = 1
     ranks: int | None = None  # Where a launcher has started them.
-    gpus: int | None = None  # Of a host, where each rank may see only its own.
+    gpus: int | None = None  # That those take on a host, where each may see only its own.
 
 
 @dataclass(frozen=True)

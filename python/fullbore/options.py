@@ -32,6 +32,9 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+DEFAULT_TIMEOUT = 600.0
+USUAL_BATCH = 8
+
 
 class Option(NamedTuple):
     key: str
@@ -76,7 +79,12 @@ GROUPS = {
         Option("steps", Integer(), "optimizer steps", "from --epochs"),
         Option("epochs", Number(), "passes over the data, in place of --steps", "1"),
         Option("seq_len", Integer(), "tokens a sequence", "the model's, up to 256 on a CPU, 2048 on a GPU"),
-        Option("batch_size", Integer(), "sequences a step, over all ranks", "8, rounded up to suit --dp"),
+        Option(
+            "batch_size",
+            Integer(),
+            "sequences a step, over all ranks",
+            f"{USUAL_BATCH}, rounded up to suit --dp",
+        ),
         Option("micro_batch_size", Integer(), "sequences a microbatch", "to suit the batch"),
         Option("seed", Integer(least=0), "seed of data order, dropout and random weights", "0"),
         Option(
@@ -121,12 +129,17 @@ GROUPS = {
         Option("sp", Switch(), "split the sequence among the --tp ranks between blocks"),
         Option("ep", Integer(), "replicas among which the experts are dealt out; divides --dp", "1"),
         Option("zero", Integer(0, 3), "shard the optimizer's state (1), gradients (2) and weights (3)", "0"),
-        Option("shard_group", Integer(), "replicas that share one set of shards; divides --dp", "--dp"),
+        Option(
+            "shard_group",
+            Integer(),
+            "replicas that share one set of weights under --zero 3; divides --dp",
+            "--dp",
+        ),
         Option(
             "accumulate",
             Choice("shard", "full"),
             "reduce each microbatch's gradient into the shard, or a full-size sum once a step",
-            "shard from --zero 2 and with --reproducible, else full",
+            "shard from --zero 2 on several replicas and with --reproducible, else full",
         ),
         Option(
             "schedule",
@@ -179,7 +192,7 @@ GROUPS = {
             "auto: nccl between GPUs, else shm inside a host and gloo between hosts",
         ),
         Option("reproducible", Switch(), "give the same bits with any --pp, --dp and --zero"),
-        Option("timeout", Seconds(), "how long a rank waits for another", "600"),
+        Option("timeout", Seconds(), "how long a rank waits for another", f"{DEFAULT_TIMEOUT:g}"),
         Option("trace", Switch(), "write trace.json, for Perfetto"),
     ],
 }

@@ -56,11 +56,7 @@ class Output:
             raise UserError(
                 "--resume goes on with the run in --out, and --overwrite removes it. Give only one."
             )
-        if self.overwrite and self.restarted and any(self.checkpoints.glob("*/manifest.json")):
-            raise UserError(
-                f"the launcher has restarted this job, and --overwrite would remove {self.checkpoints}. "
-                "Give --resume in its place."
-            )
+        self.check_restart()
         nearest = next(path for path in (self.folder, *self.folder.parents) if os.path.lexists(path))
         if not nearest.is_dir():
             raise UserError(f"--out {self.folder}: {nearest} is not a folder.")
@@ -79,6 +75,13 @@ class Output:
                 raise UserError(
                     f"{name} lies in {folder}, which this run would replace. Choose another --out."
                 )
+
+    def check_restart(self) -> None:
+        if self.overwrite and self.restarted and any(self.checkpoints.glob("*/manifest.json")):
+            raise UserError(
+                f"the launcher has restarted this job, and --overwrite would remove {self.checkpoints}. "
+                "Give --resume in its place."
+            )
 
     def create(self) -> None:
         try:

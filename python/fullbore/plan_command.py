@@ -74,18 +74,17 @@ def run(args: argparse.Namespace) -> None:
     if not plans:
         leanest = planner.leanest()
         needs = describe_shortage(leanest, hardware)
-        if leanest.tier_memory > hardware["tier_memory"] * 0.9:
+        if leanest.tier_memory > 0:
             needs += f", and {gibibytes(leanest.tier_memory)} of --offload-space"
-        raise UserError(
-            f"no plan fits with room to spare. The leanest needs {needs}. {planner.advise(leanest)}"
-        )
+        raise UserError(f"no plan fits. The leanest needs {needs}. {planner.advise(leanest)}")
 
     description = planner.describe()
-    print(_summary(description, plans[0], measured="tflops" not in own), _table(plans), sep="\n\n")
+    print(_summary(description, plans[0], measured="tflops" not in own), _table(plans, given), sep="\n\n")
     if "toml" in own:
-        # Their defaults depend on the device, and the plan rests on them.
+        # Their defaults depend on the machine, and the plan rests on them.
         assumed = {key: description[key] for key in ("seq_len", "dtype")}
-        _write_toml(Path(own["toml"]), given | assumed | plans[0].flags)
+        assumed["device"] = "cuda" if hardware["gpus"] else "cpu"
+        _write_toml(Path(own["toml"]), assumed | given | plans[0].flags)
         print(f"\nWrote the first plan to {own['toml']}")
 
 
@@ -138,12 +137,12 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _table(plans: list[Plan]) -> str:
+def _table(plans: list[Plan], given: Settings) -> str:
     from fullbore.planning.planner import GIB, spell
 
     rows = [("tokens/s", "GiB a rank", "flags")]
     rows += [
-        (f"{plan.tokens_per_second:,.0f}", f"{max(plan.memory_by_rank) / GIB:.2f}", spell(plan.flags))
+        (f"{plan.tokens_per_second:,.0f}", f"{max(plan.memory_by_rank) / GIB:.2f}", spell(plan.flags, given))
         for plan in plans
     ]
     width = max(len(speed) for speed, _, _ in rows)

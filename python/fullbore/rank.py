@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import signal
 from collections.abc import Callable
 from pathlib import Path
@@ -13,14 +12,14 @@ import torch
 from fullbore import agreement
 from fullbore._native import Evaluator, Group, Trainer
 from fullbore.charts import Charts
-from fullbore.devices import choose_device
+from fullbore.devices import take_device
 from fullbore.ending import SIGNALLED, Ending
 from fullbore.errors import UserError
 from fullbore.groups import Groups
 from fullbore.job import Controls, Event, Job, Report
 from fullbore.meeting import Meeting
 from fullbore.output import Lock, Output
-from fullbore.place import Place, name_ranks
+from fullbore.place import name_ranks
 from fullbore.planning.for_training import require_room
 
 _Native = TypeVar("_Native", Trainer, Evaluator)
@@ -161,19 +160,6 @@ class _Training:
             f"stopped after step {self.step}, which is saved in {output.checkpoints}. "
             f"To go on, repeat the command{'' if output.resume else change}.",
         )
-
-
-def take_device(asked: str | None, transport: str, place: Place) -> str:
-    device = choose_device(asked, place, 0 if asked == "cpu" else torch.cuda.device_count())
-    if device == "cpu":
-        if transport == "nccl":
-            raise UserError("--transport nccl needs a GPU for each rank. Use shm or gloo.")
-        return device
-    if place.size > 1 and transport in ("auto", "nccl"):
-        # Loading a kernel on first use can wait for a posted receive, which in turn waits for this rank.
-        os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
-    torch.cuda.set_device(device)
-    return device
 
 
 def _tighten_gpu_arithmetic(reproducible: bool) -> None:

@@ -139,6 +139,13 @@ def _added_token(value: dict[str, Any]) -> tokenizers.AddedToken:
     )
 
 
+def find_with_model(model: str, tokenizer: str | None) -> tuple[Path, TokenizerFiles]:
+    """The model's folder and the tokenizer. A mistake in the second should not wait for the weights."""
+    chosen = None if tokenizer is None else named(tokenizer)
+    folder = hub.find_model(model)
+    return folder, chosen or of_model(model, folder)
+
+
 def of_model(name: str, folder: Path) -> TokenizerFiles:
     files = TokenizerFiles(name, hub.read_files(folder, hub.TOKENIZER_FILES), _eos_of_model(folder))
     templates = folder / hub.NAMED_TEMPLATES

@@ -108,6 +108,24 @@ TEST(Engine, KeepsTiedCopiesIdentical) {
   EXPECT_FALSE(shards[0].equal(shards[1]));
 }
 
+TEST(Engine, RefusesIdsAndTargetsThatHaveNoRow) {
+  const auto train_with = [](const std::function<void(const nn::Microbatch&)>& spoil) {
+    train_tiny({}, tied_model, 1, [&](Batch& batch) { spoil(batch.microbatches[0]); });
+  };
+  EXPECT_ERROR(UserError, train_with([](const auto& one) { one.inputs[0].fill_(-1); }), "no row -1 in");
+  EXPECT_ERROR(UserError, train_with([](const auto& one) { one.targets.fill_(999); }), "no row 999 in");
+}
+
+TEST(Engine, RefusesANameThatTwoRanksUse) {
+  const auto namesakes = [] {
+    nn::Model model = tied_model();
+    model.back() = std::move(tied_model().back());
+    return model;
+  };
+  EXPECT_ERROR(UserError, train_tiny({.layout = {.pp = 2}, .microbatches = 2}, namesakes, 1),
+               "Two parameters are called 0");
+}
+
 TEST(Engine, AStepWithoutTargetsChangesNothing) {
   const EngineOptions options{.layout = {.pp = 2}, .microbatches = 2};
   const TinyRun run = train_tiny(options, tied_model, 3, [](Batch& batch) {

@@ -117,6 +117,27 @@ TEST(Planner, OffloadsOnlyWhenItMustAndWhereThereIsRoom) {
   EXPECT_TRUE(plans(8e9, 1e9).empty());
 }
 
+TEST(Planner, CheckpointsNeedRoomOnlyOnAHostThatIsKnown) {
+  EXPECT_FALSE(planner_for({{"save_every", 10}}, {}).fastest(1).empty());
+  EXPECT_TRUE(planner_for({{"save_every", 10}}, {{"tier_memory", 1e9}}).fastest(1).empty());
+}
+
+TEST(Planner, TakesTheRoomToSpareAsALastResort) {
+  const double least = planner_for({}, {}).leanest().prediction.needs.memory;
+  EXPECT_TRUE(planner_for({}, {{"memory", least * 1.01}}).choose());
+  EXPECT_FALSE(planner_for({}, {{"memory", least * 0.99}}).choose());
+}
+
+TEST(Planner, CountsTheScoresWhereAGpuHasNoFlashAttention) {
+  DecoderConfig model = planned_llama();
+  const auto memory = [&] {
+    return planner_for({{"micro_batch_size", 1}}, {}, model).predict().prediction.needs.memory;
+  };
+  const double with_flash = memory();
+  model.dropouts.attention = 0.1;
+  EXPECT_GT(memory() - with_flash, 20. * 2048 * 2048 * sizeof(float));
+}
+
 TEST(Planner, DealsOutExpertsThatNoDeviceCanHold) {
   DecoderConfig model = planned_llama();
   model.experts = {.count = 16, .chosen = 2, .hidden = 2048};

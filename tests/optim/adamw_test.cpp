@@ -64,13 +64,12 @@ struct Optimized {
   Mesh mesh{{}, {}};
   Parameter matrix{{.name = "matrix", .shape = {3, 70}}};
   Parameter empty{{.name = "empty", .shape = {0, 4}}};
-  Parameter undecayed{{.name = "undecayed", .shape = {5}, .group = {.decays = false}}};
-  Parameter slow{{.name = "slow", .shape = {5}, .group = {.lr_factor = 0.25}}};
-  ParameterStore store{{{.uses = {.dense = {&matrix, &empty, &undecayed, &slow}}}}, {}, runtime, mesh};
+  Parameter undecayed{{.name = "undecayed", .shape = {5}, .decays = false}};
+  ParameterStore store{{{.uses = {.dense = {&matrix, &empty, &undecayed}}}}, {}, runtime, mesh};
   AdamW optimizer;
 };
 
-TEST(AdamW, GroupsHaveTheirOwnDecayAndRate) {
+TEST(AdamW, AParameterMayGoWithoutDecay) {
   Optimized state(at::kBFloat16, {.weight_decay = 0.5});
   state.fill_gradients(3);
   state.optimizer.step(/*lr=*/0.1, kPlainStep);
@@ -78,7 +77,6 @@ TEST(AdamW, GroupsHaveTheirOwnDecayAndRate) {
   // The first step moves each element by the rate.
   EXPECT_NEAR(state.first_master(state.matrix), 1.001 * 0.95 - 0.1, 1e-6);
   EXPECT_NEAR(state.first_master(state.undecayed), 1.001 - 0.1, 1e-6);
-  EXPECT_NEAR(state.first_master(state.slow), 1.001 * 0.9875 - 0.025, 1e-6);
   EXPECT_EQ(state.runtime.pool.live_bytes(), 0);
 }
 

@@ -142,6 +142,14 @@ def test_each_tensor_comes_from_the_first_rank_that_has_values():
     torch.testing.assert_close(weights, plain(model, batches, squared_error).weights, rtol=0, atol=2e-5)
 
 
+def test_a_parameter_that_never_had_values_is_named():
+    model = nn.Linear(8, 4)
+    model.spare = nn.Linear(1, 1, device="meta")
+    own = engine(nn.Sequential(model), MSE)
+    with pytest.warns(RuntimeWarning, match=r"0\.spare\.weight, 0\.spare\.bias: no values"):
+        own.state_dict()
+
+
 def test_learning_rates():
     model, batches = mlp(), regression(steps=4)
     run = train(model, batches, MSE, steps=4, warmup_steps=2, lr_schedule="linear")

@@ -67,6 +67,14 @@ def test_overwrite_removes_the_checkpoints_at_once_and_nothing_else(tmp_path):
     assert engine(mlp(), MSE, out=tmp_path, resume=True).steps_done == 0
 
 
+def test_a_restart_by_the_launcher_never_overwrites(tmp_path, monkeypatch):
+    train(mlp(), regression(), MSE, out=tmp_path, save_every=1)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    with pytest.raises(UserError, match="has restarted this job, and overwrite"):
+        engine(mlp(), MSE, out=tmp_path, overwrite=True)
+    assert engine(mlp(), MSE, out=tmp_path, resume=True).steps_done > 0
+
+
 def test_one_engine_at_a_time_has_the_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(output, "_LOCK_SECONDS", 0)
     first = engine(mlp(), MSE, out=tmp_path)

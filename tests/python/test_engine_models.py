@@ -134,10 +134,21 @@ def test_language_model(make, layout):
     train(model, batches, **layout).assert_close(plain(model, batches, own_loss))
 
 
-def test_a_model_may_compute_its_own_loss():
+@pytest.mark.parametrize("as_one_block", [False, True])
+def test_a_model_may_compute_its_own_loss(as_one_block):
     model, batches = language_model("gemma", **GROUPED), padded_text(steps=1)
+    if as_one_block:
+        fullbore.placed(model, 0)
     collated = [(transformers.BatchEncoding(inputs | {"labels": labels}),) for inputs, labels in batches]
-    train(model, collated, **PIPELINE).assert_close(plain(model, batches, own_loss))
+    layout = SHARDED if as_one_block else PIPELINE
+    train(model, collated, **layout).assert_close(plain(model, batches, own_loss))
+
+
+def test_a_data_loaders_list_is_spread():
+    model, (x, y, targets) = nn.Bilinear(3, 5, 4), (torch.randn(8, width) for width in (3, 5, 4))
+    batches = [torch.utils.data.default_collate([((x[i], y[i]), targets[i]) for i in range(8)])]
+    expected = plain(model, batches, lambda m, pair, wanted: functional.mse_loss(m(*pair), wanted))
+    train(model, batches, functional.mse_loss, **SHARDED).assert_close(expected)
 
 
 def test_an_auxiliary_loss_that_hooks_collect_is_never_dropped():
@@ -195,12 +206,17 @@ def masked_error(outputs, targets):
         (nn.CrossEntropyLoss(ignore_index=0), lambda: torch.tensor([0, 0, 1, 0, 3, 2, 0, 1]), None),
         (nn.CrossEntropyLoss(torch.tensor([0.5, 1, 2, 7])), lambda: torch.randint(4, (8,)), None),
         (
+            lambda outputs, mask: functional.cross_entropy(outputs, mask.long(), ignore_index=255),
+            lambda: torch.tensor([255, 255, 1, 255, 3, 2, 0, 1], dtype=torch.uint8),
+            None,
+        ),
+        (
             masked_error,
             lambda: {"values": torch.randn(8, 4), "valid": torch.rand(8, 4) < 0.4},
             lambda targets: targets["valid"].sum(),
         ),
     ],
-    ids=["ignored", "weighted", "count_fn"],
+    ids=["ignored", "weighted", "bytes", "count_fn"],
 )
 def test_microbatches_weigh_as_much_as_they_have_terms(loss_fn, make_targets, count_fn):
     model, batches = mlp(), [(torch.randn(8, 8), make_targets()) for _ in range(2)]

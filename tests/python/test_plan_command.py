@@ -56,6 +56,8 @@ def test_a_cluster_is_planned_within_its_memory_and_its_speed(command):
     written = options.read_toml("plan.toml")
     assert written["pp"] * written["dp"] * written["tp"] == 32
     assert (written["dtype"], written["seq_len"], written["batch_size"]) == ("bf16", 2048, 32)
+    assert written["device"] == "cuda"
+    assert all("--batch-size 32" in flags for _, _, flags in plans)
 
 
 def test_train_takes_the_file_that_plan_writes(command, train_words, device):
@@ -129,9 +131,11 @@ def tight(inputs, device):
 def test_the_advice_of_a_refusal_works_and_so_does_the_way_past_it(train, command, train_words, tight):
     message = train(pp=1, **tight).mistake()
     advice = re.search(
-        r"It would fit with (.*)\. To start it all the same, give a larger --device-memory", message
+        r"It would fit with (.*) in place of (.*)\. To start it all the same, give a larger --device-memory",
+        message,
     )
     assert advice, message
+    assert advice[2] == "--pp, --micro-batch-size"
     assert command(*train_words(**tight), *advice[1].split()).code == 0
     assert train(pp=1, **tight | {"device_memory": 100, "out": "forced"}).code == 0
 
@@ -150,6 +154,13 @@ def test_little_free_memory_is_only_a_warning(train, monkeypatch, device):
     outcome = train()
     assert outcome.code == 0
     assert "It may run out." in outcome.stderr
+
+
+def test_little_room_for_offload_is_a_warning(train, monkeypatch, device):
+    if device != "cpu":
+        pytest.skip("Only a CPU offloads to a disk.")
+    monkeypatch.setattr(host, "disk", lambda folder: host.Room(total=GIB, free=10))
+    assert "with 0.00 GiB free" in train(offload="optimizer").stderr
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fullbore import agreement, hosts, signals
+from fullbore.devices import choose_device, load_kernels_eagerly
 from fullbore.ending import Ending
 from fullbore.errors import RunError, UserError
 from fullbore.job import Controls, Job, Resources
@@ -42,6 +43,7 @@ def join(
         raise Ending.of(error) from None  # There is nobody to share it with.
 
     def work(controls: Controls) -> Ending:
+        load_kernels_eagerly(given.get("transport", "auto"), launcher.place)
         job = prepare()
         from fullbore import rank
         from fullbore.meeting import Meeting
@@ -112,15 +114,16 @@ def _count_resources(meeting: "Meeting", cores: set[int], job: Job) -> Resources
     """Only rank 0 needs them. It takes the other hosts to be like its own."""
     import torch
 
-    gpus = range(0 if job.device == "cpu" else torch.cuda.device_count())
-    own = hosts.this_host(), sorted(cores), [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in gpus]
+    device = choose_device(job.device, meeting.place, 0 if job.device == "cpu" else torch.cuda.device_count())
+    gpu = None if device == "cpu" else str(torch.cuda.get_device_properties(device).uuid)
+    own = hosts.this_host(), sorted(cores), gpu
     everyone = meeting.gather("resources", own) or [own]
-    neighbours = [(their_cores, their_gpus) for host, their_cores, their_gpus in everyone if host == own[0]]
+    neighbours = [(their_cores, their_gpu) for host, their_cores, their_gpu in everyone if host == own[0]]
     return Resources(
         cores=usable_cores({core for their_cores, _ in neighbours for core in their_cores}),
         hosts=len({host for host, _, _ in everyone}),
         ranks=meeting.place.size,
-        gpus=len({gpu for _, their_gpus in neighbours for gpu in their_gpus}),
+        gpus=len({their_gpu for _, their_gpu in neighbours} - {None}),
     )
 
 

@@ -57,6 +57,8 @@ def as_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
 
 def call(module: nn.Module, value: Any) -> Any:
     """Spreads a tuple or a dict over the arguments, unless the module takes only one."""
+    if isinstance(value, list) and _needs_several_arguments(module):
+        value = tuple(value)  # A DataLoader turns tuples into lists.
     if isinstance(value, tuple | Mapping) and not _takes_one_argument(module):
         return module(*value) if isinstance(value, tuple) else module(**value)
     return module(value)
@@ -65,6 +67,14 @@ def call(module: nn.Module, value: Any) -> Any:
 def _takes_one_argument(module: nn.Module) -> bool:
     kinds = [parameter.kind for parameter in inspect.signature(module.forward).parameters.values()]
     return kinds in ([inspect.Parameter.POSITIONAL_OR_KEYWORD], [inspect.Parameter.POSITIONAL_ONLY])
+
+
+def _needs_several_arguments(module: nn.Module) -> bool:
+    try:
+        inspect.signature(module.forward).bind(None)
+    except TypeError:
+        return True
+    return False
 
 
 def find_blocks(model: nn.Module) -> dict[nn.Module, str]:

@@ -129,7 +129,7 @@ class Core:
         self._has_run = self._is_running = True
         try:
             # Each op has noted its own autocast, and the engine's own arithmetic must have none.
-            with torch.autocast(self._device.type, enabled=False):
+            with torch.autocast(self._device.type, enabled=False), _in_keywords():
                 yield
         except Exception as error:
             if not isinstance(error, RunError) and hasattr(error, "add_note"):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fullbore import agreement
+from fullbore.devices import take_device
 from fullbore.errors import RunError, UserError
 from fullbore.groups import Groups
 from fullbore.modules import blocks, causal_lm, keywords, team
@@ -25,12 +26,10 @@ from fullbore.modules.replay import Replay
 from fullbore.modules.results import EvalResult, StepResult
 from fullbore.modules.script import Script
 from fullbore.modules.writer import Writer
-from fullbore.rank import take_device
+from fullbore.options import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_DEFAULT_TIMEOUT = 600.0
 
 
 class Engine:
@@ -68,7 +67,7 @@ class Engine:
         if not any(parameter.requires_grad for parameter in self._model.parameters()):
             raise UserError("the model has no parameter to train.")
 
-        timeout, transport = given.get("timeout", _DEFAULT_TIMEOUT), given.get("transport", "auto")
+        timeout, transport = given.get("timeout", DEFAULT_TIMEOUT), given.get("transport", "auto")
         meeting = team.join(timeout)
         agreement.require(meeting.exchange("settings", _facts(given, self._inventory)))
         self._settings = keywords.with_defaults(given, self._model, meeting.place.size)
@@ -155,7 +154,14 @@ class Engine:
         if self.rank != 0:
             return {}
         with self._inventory.replaced(tensors):
-            return self._model.state_dict()
+            weights = self._model.state_dict()
+        if empty := [name for name, one in weights.items() if isinstance(one, Tensor) and one.is_meta]:
+            warnings.warn(
+                f"{', '.join(empty)}: no values, since rank 0 was given none and no step has used any.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return weights
 
     def save(self) -> None:
         """Collective. Writes a checkpoint under `out`, from which `resume=True` goes on in any layout."""

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fullbore.errors import UserError
+from fullbore.launch import launchers
 from fullbore.meeting import Meeting
+from fullbore.modules import keywords
 from fullbore.output import Lock, Output
 from fullbore.place import name_ranks
 
@@ -18,7 +20,10 @@ class Folder:
 
     def __init__(self, settings: Mapping[str, Any], meeting: Meeting) -> None:
         self._output = Output(
-            Path(settings["out"]), settings.get("overwrite", False), settings.get("resume", False)
+            Path(settings["out"]),
+            settings.get("overwrite", False),
+            settings.get("resume", False),
+            restarted=launchers.is_restart(),
         )
         self._leads = meeting.place.rank == 0
         self._lock = Lock(self._output.folder)
@@ -58,6 +63,10 @@ class Folder:
 
     def _claim(self) -> None:
         output = self._output
+        try:
+            output.check_restart()
+        except UserError as error:
+            raise UserError(keywords.without_dashes(str(error))) from None
         output.create()
         try:
             self._lock.take()

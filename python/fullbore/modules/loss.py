@@ -52,18 +52,21 @@ class Loss:
             raise UserError("loss_fn uses the model's parameters. Let the model return what it needs.")
         return loss.float().reshape(())
 
-    def count(self, census: "Census", outputs: Any, targets: Any, samples: int) -> float:
+    def count(self, census: "Census", inputs: Any, outputs: Any, targets: Any, samples: int) -> float:
         """While the forward that gave the outputs is still being followed."""
         if self._count_fn is not None:
             count = float(self._count_fn(targets))
             if not (math.isfinite(count) and count >= 0):
                 raise UserError(f"count_fn must return a number from 0 up, not {count}.")
             return count
-        labels = [one for one in tree_leaves(targets) if isinstance(one, Tensor) and one.dtype == torch.long]
-        if labels:
+        tensors = [one for one in tree_leaves(targets) if isinstance(one, Tensor)]
+        if not all(one.is_floating_point() for one in tensors):
             census.look_into(lambda: self._compute(outputs, targets))
         if census.count is not None:
             return census.count
+        if targets is None and isinstance(inputs, Mapping) and isinstance(inputs.get("labels"), Tensor):
+            tensors = [inputs["labels"][..., 1:] if self._is_causal else inputs["labels"]]
+        labels = [one for one in tensors if one.dtype == torch.long]
         return int((labels[0] != causal_lm.IGNORED).sum()) if labels else samples
 
     def _compute(self, outputs: Any, targets: Any) -> Any:

@@ -40,6 +40,6 @@ class Writer:
             leaves = trace.resolve(leaves)
             self._loss.check(outputs, targets)
             with trace:
-                count = self._loss.count(census, outputs, targets, samples) if samples else 0
+                count = self._loss.count(census, inputs, outputs, targets, samples) if samples else 0
         chain = cut(trace.ops, leaves, self._inventory)
         return Script(chain, leaves, spec, targets, trace.asked_sizes, count, is_filler=samples == 0)

@@ -11,6 +11,7 @@ from fullbore.planning.planner import (
     Settings,
     describe_shortage,
     find_hardware,
+    gibibytes,
     offload_folder,
     spell,
 )
@@ -27,7 +28,7 @@ def choose_layout(job: Job, say: Callable[[str], None]) -> Settings:
         plan = None
     if plan is None:
         return {"dp": job.resources.ranks or 1}
-    say(f"Chose   {spell(plan.flags)}")
+    say(f"Chose   {spell(plan.flags, job.settings)}")
     return plan.flags
 
 
@@ -35,20 +36,25 @@ def require_room(job: Job) -> list[str]:
     """Refuses a job that cannot fit. Returns warnings."""
     settings, hardware = _describe(job)
     try:
-        planner = Planner(settings, hardware)
-        plan = planner.predict()
+        plan = Planner(settings, hardware).predict()
+        # Much of a checkpoint is on the disk before the rest has been copied, so it is no reason to refuse.
+        planner = Planner({key: value for key, value in settings.items() if key != "save_every"}, hardware)
+        certain = planner.predict()
     except UserError:  # As above.
         return []
-    if plan.memory > _MARGIN * hardware["memory"]:
+    if certain.memory > _MARGIN * hardware["memory"]:
         having = "has" if job.device_memory is None else "--device-memory limits to"
         raise UserError(
-            f"this job needs {describe_shortage(plan, hardware, having)}. {planner.advise(plan)} "
+            f"this job needs {describe_shortage(certain, hardware, having)}. {planner.advise(certain)} "
             "To start it all the same, give a larger --device-memory."
         )
     _, at_present = _describe(job, free=True)
     # What the ranks have taken so far is no longer free.
     if plan.memory - planner.describe()["hardware"]["idle_memory"] > at_present["memory"]:
         return [f"this job needs {describe_shortage(plan, at_present, 'has room for')}. It may run out."]
+    if 0 < (room := at_present["tier_memory"]) < plan.tier_memory:
+        place = "host memory" if hardware["gpus"] else str(offload_folder(settings))
+        return [f"this job puts about {gibibytes(plan.tier_memory)} in {place}, with {gibibytes(room)} free."]
     return []
 
 
@@ -58,7 +64,7 @@ def _describe(job: Job, *, free: bool = False) -> tuple[Settings, Hardware]:
     hardware["hosts"] = resources.hosts
     if resources.ranks is not None:
         hardware["ranks"] = resources.ranks
-    if hardware["gpus"] and resources.gpus and job.device != device:
+    if hardware["gpus"] and resources.gpus:
         hardware["devices"] = resources.gpus
     if job.device_memory is not None and not free:
         hardware["memory"] = job.device_memory * GIB

@@ -8,7 +8,7 @@ import torch
 
 from fullbore import _native
 from fullbore.devices import choose_device
-from fullbore.options import OPTIONS
+from fullbore.options import OPTIONS, USUAL_BATCH
 from fullbore.place import Place
 from fullbore.planning import host
 
@@ -62,16 +62,18 @@ class Planner:
         """What would fit in place of a plan that does not, in a sentence or two."""
         free = {key: value for key, value in self._settings.items() if key not in _CHOICES}
         free["batch_size"] = failed.flags["batch_size"]
+        given = [OPTIONS[key].flag for key in _CHOICES if key in self._settings]
+        instead = f" in place of {', '.join(given)}" if given else ""
         is_wide = self.describe()["dtype"] == "fp32"
         for compromise in _COMPROMISES:
             changes = {key: value for key, value in compromise.items() if is_wide or key != "dtype"}
             planner = Planner(free | changes, self._hardware)
             if plans := planner.fastest(1):
-                return f"It would fit with {spell(plans[0].flags | changes)}."
+                return f"It would fit with {spell(plans[0].flags | changes, self._settings)}{instead}."
         leanest = planner.leanest()
         return (
-            f"Even with {spell(leanest.flags | changes)} it would need {gibibytes(leanest.memory)}, "
-            "so lower --seq-len or use more devices."
+            f"Even with {spell(leanest.flags | changes, self._settings)} it would need "
+            f"{gibibytes(leanest.memory)}, so lower --seq-len or use more devices."
         )
 
 
@@ -115,9 +117,9 @@ def describe_shortage(plan: Plan, hardware: Hardware, having: str = "has") -> st
     )
 
 
-def spell(flags: Settings) -> str:
-    """As a command line, without what goes without saying."""
-    unsaid = {"dp": 1, "tp": 1, "zero": 0, "batch_size": flags["batch_size"]}
+def spell(flags: Settings, given: Settings) -> str:
+    """As a command line, without what goes without saying beside the given settings."""
+    unsaid = {"dp": 1, "tp": 1, "zero": 0, "batch_size": given.get("batch_size", USUAL_BATCH)}
     unsaid |= {"schedule": "1f1b"} if flags["pp"] == 1 else {}
     unsaid |= {"pp": 1} if flags["dp"] * flags["tp"] > 1 else {}
     words = []

@@ -13,11 +13,8 @@ namespace fullbore {
 State::State(ParameterStore& parameters, AdamW& optimizer, Group everyone, at::ScalarType dtype)
     : optimizer_(optimizer), everyone_(std::move(everyone)), dtype_(dtype) {
   for (HeldUnit& held : parameters.units()) {
-    for (const Piece& piece : held.pieces) {
-      const std::string& name = piece.parameter->spec().name;
-      FULLBORE_ASSERT(places_.try_emplace({name, piece.elements.begin}, Place{&held, &piece}).second,
-                      "Two parameters are called ", name);
-    }
+    for (const Piece& piece : held.pieces)
+      places_.try_emplace({piece.parameter->spec().name, piece.elements.begin}, Place{&held, &piece});
   }
 }
 

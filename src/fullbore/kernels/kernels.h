@@ -55,7 +55,8 @@ struct Attention {
   Dropout dropout;         // On the probabilities.
   int64_t first_head = 0;  // The number, in the model, of the first query head. It only keys the dropout.
   // Where a row packs several documents: each token's position in its own, as [B, S] in int64 on the host; or
-  // none. The query q of row b then sees no key before q - positions[b, q].
+  // none. The query q of row b then sees no key before q - positions[b, q]. Each position is 0, or one more
+  // than the last.
   Tensor positions;
 };
 

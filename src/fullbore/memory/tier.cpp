@@ -2,17 +2,9 @@
 
 #include <ATen/ops/empty.h>
 
+#include "fullbore/io/safetensors.h"
+
 namespace fullbore {
-namespace {
-
-// A tensor holds its memory until it is stored, so a tier that falls behind must hold the device up.
-constexpr int64_t kMaxBacklogBytes = 64 << 20;
-
-std::span<std::byte> memory_of(const at::Tensor& tensor) {
-  return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
-}
-
-}  // namespace
 
 struct Tier::Copy {
   Copy(Tier& tier, const at::Tensor& like)
@@ -29,13 +21,13 @@ struct Tier::Copy {
   }
 
   void write(const at::Tensor& tensor) {
-    if (file) return file->write(offset, memory_of(tensor));
+    if (file) return file->write(offset, bytes_of(tensor));
     pinned =
         at::empty(sizes, at::TensorOptions(type).pinned_memory(true)).copy_(tensor, /*non_blocking=*/true);
   }
 
   void read(const at::Tensor& tensor) const {
-    if (file) return file->read(offset, memory_of(tensor));
+    if (file) return file->read(offset, bytes_of(tensor));
     tensor.copy_(pinned, /*non_blocking=*/true);
   }
 

@@ -20,6 +20,9 @@ namespace fullbore {
 // One thread uses it, through Swappable.
 class Tier {
  public:
+  // A tensor holds its memory until it is stored, so a tier that falls behind must hold the device up.
+  static constexpr int64_t kMaxBacklogBytes = 64 << 20;
+
   // A CPU's file is made in `folder`.
   Tier(Pool pool, const std::filesystem::path& folder, std::chrono::microseconds max_delay = {});
 

@@ -110,12 +110,11 @@ class AttentionBlock : public DecoderBlock {
       in.key = nn::normalize(pass, in.key, key_norm_);
     }
     if (rotary_) rotate(pass, in);
-    const kernels::Attention attention{
-        .scale = static_cast<float>(layer_.attention_scale),
-        .window = layer_.window,
-        .dropout = dropout_at(pass, "attention", config().dropouts.attention),
-        .first_head = own_.query.begin,
-        .positions = pass.microbatch.positions};
+    const kernels::Attention attention{.scale = static_cast<float>(layer_.attention_scale),
+                                       .window = layer_.window,
+                                       .dropout = dropout_at(pass, "attention", config().dropouts.attention),
+                                       .first_head = own_.query.begin,
+                                       .positions = pass.microbatch.positions};
     const Tensor attended = (pass.cache != nullptr ? nn::attend_with_cache : nn::attend)(pass, in, attention);
     return {write_back(pass, attended.flatten(-2), output_, residual)};
   }

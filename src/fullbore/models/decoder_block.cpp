@@ -3,11 +3,6 @@
 #include "fullbore/nn/functions.h"
 
 namespace fullbore {
-namespace {
-
-constexpr ParameterGroup kNoDecay{.decays = false};
-
-}  // namespace
 
 Division Blueprint::divide(int dim, const Extent& own, int sharers) const {
   if (position.layout.tp == 1) return {};
@@ -63,13 +58,13 @@ nn::Norm DecoderBlock::declare_norm(const std::string& name, int64_t size, const
           .weight = declare({.name = name + ".weight",
                              .shape = {size},
                              .initializer = {.mean = 1},
-                             .group = kNoDecay,
+                             .decays = false,
                              .division = division}),
           .bias = config().norm == kernels::NormKind::Layer ? declare_bias(name, size, division) : nullptr};
 }
 
 Parameter* DecoderBlock::declare_bias(const std::string& layer, int64_t size, const Division& division) {
-  return declare({.name = layer + ".bias", .shape = {size}, .group = kNoDecay, .division = division});
+  return declare({.name = layer + ".bias", .shape = {size}, .decays = false, .division = division});
 }
 
 kernels::Dropout DecoderBlock::dropout_at(const nn::Pass& pass, std::string_view site,

@@ -2,6 +2,8 @@
 
 #include <unordered_set>
 
+#include "fullbore/base/error.h"
+
 namespace fullbore::nn {
 
 std::vector<Parameter*> parameters_of(const Model& model) {
@@ -21,6 +23,11 @@ Model frozen(Model model) {
 }
 
 std::vector<BlockParameters> place_parameters(const Model& model, const std::vector<int>& rank_of_block) {
+  std::unordered_set<std::string> names;
+  for (const Parameter* parameter : parameters_of(model)) {
+    const std::string& name = parameter->spec().name;
+    FULLBORE_REQUIRE(names.insert(name).second, "Two parameters are called ", name, ".");
+  }
   std::vector<BlockParameters> blocks;
   blocks.reserve(model.size());
   for (size_t block = 0; block < model.size(); ++block)

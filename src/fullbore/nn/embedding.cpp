@@ -1,5 +1,8 @@
 #include "fullbore/nn/embedding.h"
 
+#include <span>
+
+#include "fullbore/base/error.h"
 #include "fullbore/memory/stream.h"
 #include "fullbore/nn/tensor_parallel.h"
 
@@ -14,7 +17,17 @@ Tensor own_rows(const Tensor& ids, const Division& division) {
 
 }  // namespace
 
+void require_rows(const Tensor& ids, const Parameter& table) {
+  const int64_t rows = table.spec().shape[0];
+  const Tensor values = ids.contiguous().cpu();
+  for (const int64_t id : std::span(values.const_data_ptr<int64_t>(), values.numel())) {
+    FULLBORE_REQUIRE(id >= 0 && id < rows, "There is no row ", id, " in ", table.spec().name, ", which has ",
+                     rows, ".");
+  }
+}
+
 Tensor embed(const Pass& pass, const Tensor& ids, const Embedding& embedding) {
+  require_rows(ids, *embedding.table);
   Operation operation({}, trains(embedding.table));
   const Tensor table = embedding.table->weight();
   const Tensor flat_ids = ids.contiguous().flatten();

@@ -4,13 +4,11 @@
 
 #include "fullbore/base/arithmetic.h"
 #include "fullbore/memory/stream.h"
+#include "fullbore/nn/embedding.h"
 #include "fullbore/nn/tensor_parallel.h"
 
 namespace fullbore::nn {
 namespace {
-
-// A chunk streams the whole weight and its gradient through the cache, which fewer tokens would not pay for.
-constexpr int64_t kLeastChunk = 256;
 
 // The same on all tensor ranks, whose slices may differ by a row.
 int64_t tokens_within_limit(const Head& head, int tensor_ranks) {
@@ -61,7 +59,7 @@ void score_in_chunks(const Pass& pass, const Tensor& x, const Tensor& targets, c
                      const Tensor& grad_x = {}) {
   const int64_t tokens = x.size(0);
   const int64_t chunks =
-      ceil_div(tokens, std::max(kLeastChunk, tokens_within_limit(head, pass.peers.tensor.size())));
+      ceil_div(tokens, std::max(Head::kLeastChunk, tokens_within_limit(head, pass.peers.tensor.size())));
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     const auto part = [&](const Tensor& whole) { return Extent{0, tokens}.part(chunk, chunks).in(whole); };
     const Tensor grad_logits = score(pass, logits_of(pass, part(x), head), part(targets), head);
@@ -78,6 +76,7 @@ bool Head::works_in_chunks(int64_t tokens, int tensor_ranks) const {
 }
 
 Tensor head_loss(const Pass& pass, const Tensor& stream, const Tensor& targets, const Head& head) {
+  require_rows(targets.masked_fill(targets.eq(kernels::kIgnoredTarget), 0), *head.weight);
   const Tensor x = enter(pass, stream);
   const Tensor flat_targets = upload(targets.contiguous().flatten(), x.device());
   if (!pass.training) {

@@ -12,6 +12,9 @@ namespace fullbore::nn {
 // `logits_limit` the head should work *in chunks*: F only keeps its input, and the backward forms all three
 // products for a few tokens at a time. It does so in a block that says that it cannot defer.
 struct Head {
+  // A chunk streams the weight and its gradient through the cache, which fewer tokens would not pay for.
+  static constexpr int64_t kLeastChunk = 256;
+
   Parameter* weight = nullptr;  // [vocabulary, H], divided among the tensor ranks by rows.
   int64_t logits_limit = 0;     // In bytes.
 

@@ -168,12 +168,11 @@ void AdamW::put_away(Packed& packed, Access access) const {
 }
 
 kernels::AdamWStep AdamW::next_step(const Piece& piece, double lr, const Verdict& verdict) const {
-  const ParameterGroup& group = piece.parameter->spec().group;
-  return {.lr = lr * group.lr_factor,
+  return {.lr = lr,
           .beta1 = options_.beta1,
           .beta2 = options_.beta2,
           .eps = options_.eps,
-          .weight_decay = group.decays ? options_.weight_decay : 0,
+          .weight_decay = piece.parameter->spec().decays ? options_.weight_decay : 0,
           .number = updates_ + 1,
           .gradient_scale = verdict.gradient_scale};
 }

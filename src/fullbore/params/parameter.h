@@ -23,11 +23,6 @@ struct Initializer {
   int64_t zero_row = -1;
 };
 
-struct ParameterGroup {
-  bool decays = true;
-  double lr_factor = 1;
-};
-
 // How tensor and expert parallelism divide a parameter. By default every tensor rank has all of it, and
 // computes the same gradient.
 struct Division {
@@ -41,7 +36,7 @@ struct ParameterSpec {
   std::string name;
   std::vector<int64_t> shape;  // Of the logical tensor.
   Initializer initializer;
-  ParameterGroup group;
+  bool decays = true;
   bool frozen = false;
   Division division;
 

@@ -7,6 +7,8 @@
 #include <ranges>
 #include <utility>
 
+#include "fullbore/memory/tier.h"
+
 namespace fullbore::planner {
 namespace {
 
@@ -14,10 +16,9 @@ using schedule::Action;
 using schedule::Cargo;
 using schedule::Op;
 
-constexpr size_t kPendingReductions = 2;   // See ParameterStore.
-constexpr double kTierBacklog = 64 << 20;  // See Tier.
-constexpr double kStreamedPieces = 3;      // Of offloaded state: the last, this one and the next.
-constexpr double kMessagesUnderWay = 8;    // Posted receives and unfinished sends.
+constexpr size_t kPendingReductions = 2;  // See ParameterStore.
+constexpr double kStreamedPieces = 3;     // Of offloaded state: the last, this one and the next.
+constexpr double kMessagesUnderWay = 8;   // Posted receives and unfinished sends.
 // The rows of a table's gradient grow by doubling, are copied out, arrive, and are summed.
 constexpr double kCopiesOfRows = 4;
 
@@ -177,6 +178,15 @@ Footprint lasting_footprint(const Load& load, const Setup& setup) {
   return {weights + std::min(state, kStreamedPieces * Piece::kMaxSize * setup.state_bytes()), state};
 }
 
+Footprint checkpoint_footprint(const Load& load, const Hardware& hardware, const Setup& setup) {
+  const EngineOptions& options = setup.options;
+  if (options.offload.optimizer) return {};
+  const double bytes =
+      holding_of(load, options).shard * (sizeof(float) + 2.0 * at::elementSize(options.adamw.moments));
+  if (!hardware.gpus) return {.device = bytes};
+  return {.tier = hardware.tier_memory > 0 ? bytes : 0};  // Or nothing is known of the host's memory.
+}
+
 Footprint passing_footprint(std::span<const Action> actions, std::span<const Load> blocks,
                             const Hardware& hardware, const Setup& setup, const Workload& workload) {
   Walk walk(blocks, setup);
@@ -186,7 +196,7 @@ Footprint passing_footprint(std::span<const Action> actions, std::span<const Loa
   const auto embeds = [](const Action& action) { return action.stage == 0; };
   if (std::ranges::any_of(actions, embeds)) footprint.device += bytes_of_rows(setup, workload);
   if (setup.options.layout.pp > 1) footprint.device += kMessagesUnderWay * blocks.back().input;
-  footprint.device += std::min(footprint.tier, kTierBacklog);
+  footprint.device += std::min<double>(footprint.tier, Tier::kMaxBacklogBytes);
   return footprint;
 }
 

@@ -151,7 +151,8 @@ double tier_bandwidth(at::Device device, const std::filesystem::path& folder) {
 
 Hardware measure_speeds(Hardware hardware, at::Device device, at::ScalarType dtype,
                         const std::filesystem::path& folder) {
-  const Setup setup{.options = {.device = device, .dtype = dtype, .microbatches = 2},
+  // Only a trace waits for a GPU after each phase. Without one, the passes would seem to end once queued.
+  const Setup setup{.options = {.device = device, .dtype = dtype, .microbatches = 2, .trace = hardware.gpus},
                     .micro_batch_size = hardware.gpus ? 2 : 1,
                     .seq_len = hardware.gpus ? 2048 : 256};
   if (hardware.gpus) {

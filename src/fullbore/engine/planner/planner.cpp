@@ -93,7 +93,8 @@ std::vector<Plan> Planner::fastest(size_t count, double memory, double seconds) 
     if (plans.size() == count) seconds = seconds_of(plans.back());
   }
   if (plans.empty() && std::isinf(seconds)) {
-    if (Plan last_resort = leanest(); fits(last_resort.prediction.needs, memory))
+    // It may take the room that the others had to spare.
+    if (Plan last_resort = leanest(); fits(last_resort.prediction.needs, predictor_.hardware().memory))
       return {std::move(last_resort)};
   }
   return plans;

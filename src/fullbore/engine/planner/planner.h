@@ -38,7 +38,8 @@ class Planner {
   // Of the settings with these flags, and the defaults of training for the rest.
   Plan predict(const Json& flags = Json::object());
 
-  // The fastest plans that fit with room to spare, and of each family only one.
+  // The fastest plans that fit with room to spare, and of each family only one. If none does, the leanest,
+  // provided that it fits at all.
   std::vector<Plan> fastest(size_t count);
   // The plan that takes the least memory, whether or not it fits. It throws if the settings allow none.
   Plan leanest();

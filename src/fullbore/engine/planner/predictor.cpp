@@ -4,7 +4,6 @@
 #include <cmath>
 #include <utility>
 
-#include "fullbore/engine/planner/footprint.h"
 #include "fullbore/engine/planner/pace.h"
 #include "fullbore/schedule/partition.h"
 #include "fullbore/schedule/simulate.h"
@@ -80,6 +79,14 @@ const Workload& Predictor::workload(const Setup& setup) {
   return workloads_.emplace(key, workload_of(model(layout.tp), config_, setup)).first->second;
 }
 
+// All that does not depend on the schedule.
+Footprint Predictor::standing(const Load& load, const Setup& setup) const {
+  const Footprint lasting = lasting_footprint(load, setup);
+  const Footprint saving =
+      options_.saves_checkpoints ? checkpoint_footprint(load, hardware_, setup) : Footprint();
+  return {hardware_.idle_memory + lasting.device + saving.device, lasting.tier + saving.tier};
+}
+
 // The blocks' costs grow alike with the tokens and do not depend on tp, so one cut serves many setups.
 Stages Predictor::stages(const Setup& setup) {
   const EngineOptions& options = setup.options;
@@ -132,8 +139,8 @@ Needs Predictor::estimate(const Setup& setup, const Character& character) {
   const double gradient = (options.sharding.each_microbatch ? held.gradient : held.whole) * sizeof(float);
 
   const Offload& offload = options.offload;
-  const Footprint lasting = lasting_footprint(share, setup);
-  const double device = hardware_.idle_memory + lasting.device + (offload.gradients ? 0 : gradient) +
+  const Footprint lasting = standing(share, setup);
+  const double device = lasting.device + (offload.gradients ? 0 : gradient) +
                         std::max({offload.activations ? 0 : kept, offload.deferred ? 0 : operands,
                                   (share.saved + share.passing) / share.blocks});
   const double tier = lasting.tier + (offload.gradients ? gradient : 0) + (offload.activations ? kept : 0);
@@ -164,17 +171,11 @@ Prediction Predictor::predict(const Setup& setup) {
   double ending = 0;
   for (int rank = 0; rank < program.ranks(); ++rank) {
     const Holding held = holding_of(loads[rank], options);
-    const Footprint lasting = lasting_footprint(loads[rank], setup);
+    const Footprint lasting = standing(loads[rank], setup);
     const Footprint passing = passing_footprint(program.actions[rank], blocks, hardware_, setup, work);
     const double preview = order.ahead ? held.working * setup.value_bytes() : 0;
-    // A checkpoint waits in host memory until it is written, unless the state was offloaded.
-    const double checkpoint =
-        options_.saves_checkpoints && !options.offload.optimizer
-            ? held.shard * (sizeof(float) + 2.0 * at::elementSize(options.adamw.moments))
-            : 0;
-    prediction.memory_by_rank.push_back(hardware_.idle_memory + lasting.device + passing.device + preview +
-                                        (hardware_.gpus ? 0 : checkpoint));
-    tier_by_rank.push_back(lasting.tier + passing.tier + (hardware_.gpus ? checkpoint : 0));
+    prediction.memory_by_rank.push_back(lasting.device + passing.device + preview);
+    tier_by_rank.push_back(lasting.tier + passing.tier);
     ending = std::max(ending, pace.ending(loads[rank]));
     effort_ += std::ssize(program.actions[rank]);
   }

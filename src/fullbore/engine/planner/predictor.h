@@ -5,6 +5,7 @@
 #include <tuple>
 #include <vector>
 
+#include "fullbore/engine/planner/footprint.h"
 #include "fullbore/engine/planner/hardware.h"
 #include "fullbore/engine/planner/workload.h"
 
@@ -55,6 +56,7 @@ class Predictor {
 
  private:
   const Workload& workload(const Setup& setup);
+  Footprint standing(const Load& load, const Setup& setup) const;
   Stages stages(const Setup& setup);
   Orders orders(const Setup& setup, const Stages& stages, const schedule::Costs& costs);
 

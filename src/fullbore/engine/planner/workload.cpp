@@ -4,18 +4,32 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 
 #include "fullbore/base/arithmetic.h"
+#include "fullbore/nn/head.h"
 
 namespace fullbore::planner {
 namespace {
 
-constexpr double kLeastHeadChunk = 256;  // In tokens. See nn::Head.
+// What the twin of attention holds for each pair of tokens, in tensors of fp32 and in the hash of its
+// dropout.
+constexpr double kBytesOfAScore = 4 * sizeof(float);
+constexpr double kBytesOfADraw = 3 * sizeof(int64_t);
 
 constexpr std::array kLoadFigures{&Load::blocks,  &Load::matrices,       &Load::tensor_sums, &Load::mixtures,
                                   &Load::weights, &Load::expert_weights, &Load::tables,      &Load::input,
                                   &Load::saved,   &Load::deferred,       &Load::passing};
+
+// On a GPU, the twin stands in where flash attention cannot. See kernels/cuda/flash.cpp.
+double bytes_of_scores(const DecoderConfig& config, const Setup& setup) {
+  const bool drops = config.dropouts.attention.value_or(0) > 0;
+  const bool suits_flash = setup.options.dtype != at::kFloat && !drops && config.head_size % 8 == 0;
+  if (setup.options.device.is_cpu() || suits_flash) return 0;
+  const auto rows = static_cast<double>(setup.micro_batch_size * config.heads) / setup.options.layout.tp;
+  return rows * std::pow(setup.seq_len, 2) * (kBytesOfAScore + (drops ? kBytesOfADraw : 0));
+}
 
 // Each matrix of a decoder has one side on the residual stream, and an *inner* side. F saves the block's
 // input, that input's norm, and a tensor for each inner side. W needs as many: the inputs and the gradients
@@ -29,7 +43,8 @@ class Surveyor {
         tokens_(static_cast<double>(typical_.targets.numel())),
         value_bytes_(setup.value_bytes()),
         stream_(tokens_ * static_cast<double>(config.hidden) * value_bytes_),
-        own_stream_(layout_.sp ? stream_ / layout_.tp : stream_) {}
+        own_stream_(layout_.sp ? stream_ / layout_.tp : stream_),
+        scores_(bytes_of_scores(config, setup)) {}
 
   double stream() const { return stream_; }
   double dispatched() const { return stream_ * static_cast<double>(config_.experts.chosen); }
@@ -47,7 +62,7 @@ class Surveyor {
     load.input = own_stream_;
     load.saved = load.deferred = 2 * own_stream_ + tokens_ * inner * value_bytes_;
     load.saved += tokens_ * normed * value_bytes_;
-    load.passing = 2 * stream_ + tokens_ * inner * value_bytes_;
+    load.passing = 2 * stream_ + tokens_ * inner * value_bytes_ + scores_;
     if (load.expert_weights == 0) return load;
     // Each token also goes to its experts, and their answers come back.
     const double own_rows = dispatched() * own_stream_ / stream_;
@@ -70,7 +85,8 @@ class Surveyor {
       load.deferred = own_stream_ + tokens_ * classes * value_bytes_;
       load.passing = 2 * stream_ + tokens_ * narrow_gradient;
     } else {
-      const double chunk = std::max(kLeastHeadChunk, static_cast<double>(config_.logits_limit) / logits);
+      const double chunk =
+          std::max<double>(nn::Head::kLeastChunk, static_cast<double>(config_.logits_limit) / logits);
       load.passing = 2 * stream_ + std::min(tokens_, chunk) * (logits + narrow_gradient);
     }
     return load;
@@ -115,6 +131,7 @@ class Surveyor {
   double value_bytes_;
   double stream_;
   double own_stream_;
+  double scores_;
 };
 
 void add_holding(Holding& holding, double elements, int owners, int shard_group, const Sharding& sharding) {

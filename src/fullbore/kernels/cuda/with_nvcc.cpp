@@ -1,6 +1,8 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <map>
+
 #include "fullbore/kernels/cuda/back_end.h"
 #include "fullbore/kernels/cuda/fused_layers.h"
 #include "fullbore/kernels/cuda/fused_optimizer.h"
@@ -25,7 +27,11 @@ struct OnCurrentStream {
 
 const BackEnd* fused_back_end(at::Device device) {
   const c10::DeviceGuard on_device(device);
-  if (const char* failure = load_kernels()) {
+  // fullbore.AdamW asks for each parameter in each step.
+  thread_local std::map<c10::DeviceIndex, const char*> failures;
+  const c10::DeviceIndex index = on_device.current_device().index();
+  if (!failures.contains(index)) failures[index] = load_kernels();
+  if (const char* failure = failures[index]) {
     TORCH_WARN_ONCE("Fullbore's CUDA kernels do not load on ", device, " (", failure,
                     "), so slower ones stand in. Build again with this GPU's architecture in CUDAARCHS.");
     return nullptr;
