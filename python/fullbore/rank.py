@@ -68,7 +68,7 @@ class _Rank:
             self._report(event, fields)
 
     def _connect(self, name: str, ranks: list[int]) -> Group:
-        self._report("connecting", {})
+        self.report("connecting", {})
         return self.groups.connect(name, ranks)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from fullbore.launch import local
 from process_tree import are_gone
 from processes import ENDLESS, FULLBORE, LOOPBACK, column, listening_addresses, wait_until
 
@@ -40,8 +41,20 @@ def test_both_transports_give_the_losses_of_one_process(train):
     assert sorted(os.listdir("gloo")) == ["loss.svg", "metrics.jsonl", "model", "tensorboard"]
 
 
-def test_an_impossible_layout_is_one_message(train):
-    assert "200" in train(pp=200).mistake()
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"pp": 200}, "200"), ({"dp": 200, "batch_size": 200, "device_memory": 1}, "this job needs")],
+)
+def test_an_impossible_job_is_one_message_before_its_ranks_are_started(train, monkeypatch, changes, cause):
+    start_ranks = local._Launcher._start
+
+    def start_few(launcher, up_to):
+        assert up_to == 2
+        start_ranks(launcher, up_to)
+
+    monkeypatch.setattr(local, "usable_cores", lambda: 2)
+    monkeypatch.setattr(local._Launcher, "_start", start_few)
+    assert cause in train(**changes).mistake()
     assert not Path("run").exists()
 
 

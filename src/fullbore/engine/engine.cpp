@@ -40,10 +40,14 @@ Engine::Engine(nn::Model model, const nn::Microbatch& typical, const EngineOptio
   if (scheduler_.wants_costs()) profile_.emplace(std::ssize(model_));
   if (options.trace) trace_.emplace(everyone_);
   if (scheduler_.ahead()) optimizer_.prepare_previews();
+  if (options.initializes) initialize(weights);
+}
+
+void Engine::initialize(const ParameterValues& weights) {
   const ParameterValues random_weights = [this](const Parameter& parameter) {
     return initial_values(parameter.spec(), random_.with("weights"));
   };
-  if (options.initializes) state_.load(weights ? weights : random_weights);
+  state_.load(weights ? weights : random_weights);
 }
 
 Engine::~Engine() {

@@ -35,7 +35,7 @@ struct EngineOptions {
   LossScaleOptions loss_scale;  // For fp16.
   uint64_t seed = 0;
   bool trace = false;
-  bool initializes = true;  // Otherwise the caller writes every region of state() before the first step.
+  bool initializes = true;  // Otherwise the caller does, or writes every region of state().
   Stress stress;
 };
 
@@ -50,6 +50,8 @@ class Engine {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
+
+  void initialize(const ParameterValues& weights);
 
   // Told the `next` batch, the engine may run that step's opening while this step's norm is summed, on the
   // weights that it expects. It throws the opening away if the norm proves them wrong, so no bit depends on

@@ -57,10 +57,15 @@ Trainer::Trainer(Json settings, World world)
 
   processor_.use_on_this_thread();
   inputs_ = identify_inputs(folder_, feed_.samples(), sampling_);
+  options_.initializes = false;
+  // The engine comes first, since it refuses an impossible layout before it connects.
+  engine_ = std::make_unique<Engine>(std::move(model), feed_.typical(), options_, world);
   checkpoints_ = std::make_unique<Checkpoints>(std::move(checkpoints), options_, world);
-  options_.initializes = !checkpoints_->has_one_to_resume();
-  engine_ = std::make_unique<Engine>(std::move(model), feed_.typical(), options_, std::move(world), weights);
-  if (checkpoints_->has_one_to_resume()) resume();
+  if (checkpoints_->has_one_to_resume()) {
+    resume();
+  } else {
+    engine_->initialize(weights);
+  }
 }
 
 void Trainer::resume() {
