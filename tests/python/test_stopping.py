@@ -121,8 +121,8 @@ def test_kills_at_random_moments_lose_nothing(tmp_path, device):
 def test_checkpoints_are_a_run(train):
     assert train(save_every=1, keep_checkpoints=1).code == 0
     assert os.listdir("run/checkpoints") == ["step-00000003"]
-    Path("run/metrics.jsonl").unlink()
-    Path("run/model").rename("model")
+    for name in set(os.listdir("run")) - {"checkpoints"}:
+        Path("run", name).rename(name)
     assert "already holds a run (checkpoints)" in train().mistake()
     assert "Give only one" in train(resume=True, overwrite=True).mistake()
     assert train(overwrite=True).code == 0
