@@ -17,9 +17,11 @@ def test_a_warm_up_longer_than_the_run_is_pointed_out(train):
 
 def test_lack_of_memory_gets_advice_and_no_traceback(train):
     Path("tiny/config.json").write_text(json.dumps(TINY_LLAMA | {"vocab_size": 2**30, "hidden_size": 2**20}))
-    outcome = train(device_memory=1e9)  # Past the planner's refusal.
+    outcome = train(dp=1, device_memory=1e9)  # Past the planner's refusal.
     assert outcome.code == 1
-    assert outcome.stderr.startswith("fullbore: error: Out of memory. ")
+    warning, error = outcome.stderr.splitlines()
+    assert warning.endswith("It may run out.")
+    assert error.startswith("fullbore: error: Out of memory. ")
 
 
 def test_a_memory_limit_that_no_schedule_meets_names_its_flag(train):
