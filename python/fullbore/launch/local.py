@@ -56,7 +56,7 @@ class _Launcher:
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def run(self) -> Ending:
-        # The rest follow once rank 0 has accepted the job, so that a mistyped --pp 100 cannot fill the memory.
+        # The rest follow once rank 0 has accepted the job, so a mistyped --pp 100 cannot fill the memory.
         self._start(up_to=max(2, usable_cores()))
         verdict = self._referee.preside()
         if verdict.code == 0:
