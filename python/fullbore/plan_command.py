@@ -97,9 +97,8 @@ def _hardware(settings: Settings, flags: dict[str, Any]) -> tuple[str, Hardware]
 
     asked = flags.get("device", "cuda" if "gpus" in flags else "cpu" if "cores" in flags else None)
     if (wrong := "gpus" if asked == "cpu" else "cores") in flags:
-        raise UserError(
-            f"--{wrong} does not go with {'--device ' + asked if 'device' in flags else '--gpus'}."
-        )
+        other = f"--device {asked}" if "device" in flags else "--gpus"
+        raise UserError(f"--{wrong} does not go with {other}.")
     figures = {name: flags[key] * unit for key, (name, unit) in _FIGURES.items() if key in flags}
 
     if asked is not None and asked.startswith("cuda") and torch.cuda.device_count() == 0:

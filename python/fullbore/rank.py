@@ -56,7 +56,7 @@ class _Rank:
         self.controls.begin_phase(lambda: "the loading of the model")
         settings = self.job.settings | {"device": self.groups.device, "threads": self._threads}
         native = kind(json.dumps(settings), self.meeting.place.rank, self.meeting.place.size, self._connect)
-        description = json.loads(native.describe())
+        description: dict[str, Any] = json.loads(native.describe())
         agreement.require(self.meeting.gather("loaded", agreement.of_description(description)))
         description["warnings"] = [*map(self.job.with_users_names, description["warnings"])]
         description["transport"] = " and ".join(sorted(self.groups.transports_used, reverse=True))

@@ -125,7 +125,8 @@ def _with_new_tensors(outcome: Outcome) -> Outcome:
 def _signature(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype
-    return type(leaf), leaf if type(leaf).__hash__ and not isinstance(leaf, slice) else repr(leaf)
+    kind = type(leaf).__qualname__
+    return kind, leaf if isinstance(leaf, Hashable) and not isinstance(leaf, slice) else repr(leaf)
 
 
 @contextlib.contextmanager

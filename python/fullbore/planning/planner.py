@@ -22,7 +22,7 @@ _CHOICES = (
     *("schedule", "chunks", "schedule_memory", "post_validation", "recompute", "offload", "offload_dir"),
 )
 # Each saves memory at a price in precision, so the planner proposes them and never takes them.
-_COMPROMISES = ({}, {"dtype": "bf16"}, {"dtype": "bf16", "moments": "8bit"})
+_COMPROMISES: tuple[Settings, ...] = ({}, {"dtype": "bf16"}, {"dtype": "bf16", "moments": "8bit"})
 
 
 class Plan(NamedTuple):

@@ -244,9 +244,9 @@ void Engine::restore_progress(const Json& progress) {
 std::string Engine::activity() const {
   const auto [step, phase] = *phase_.lock();
   const bool evaluates = phase == kEvaluation;
-  const std::string when = !evaluates ? cat("step ", step)
-                           : step > 0 ? cat("the evaluation after step ", step)
-                                      : "the evaluation";
+  std::string when = !evaluates ? cat("step ", step)
+                     : step > 0 ? cat("the evaluation after step ", step)
+                                : "the evaluation";
   if (const std::optional<schedule::Action> action = executor_.current())
     return cat(when, ", ", describe(*action, model_[action->stage]->name()));
   if (evaluates) return when;

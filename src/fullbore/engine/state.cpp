@@ -86,7 +86,7 @@ at::Tensor State::gather(const Parameter& parameter, Part part) const {
   }
   std::map<Slice, at::Tensor> slices;
   for (int rank = 0; rank < everyone_.size(); ++rank) {
-    const int64_t* offer = offers[rank].const_data_ptr<int64_t>();
+    const auto* offer = offers[rank].const_data_ptr<int64_t>();
     const Slice theirs{slice.dim, offer[0], offer[1]};
     const Extent elements{offer[2], offer[3]};
     if (elements.empty()) continue;

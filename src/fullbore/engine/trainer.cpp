@@ -27,7 +27,7 @@ LogFile open_metrics(const std::filesystem::path& out, int64_t step) {
 
 }  // namespace
 
-Trainer::Trainer(Json settings, World world)
+Trainer::Trainer(Json settings, const World& world)
     : settings_(std::move(settings)),
       out_(settings_.out()),
       processor_(settings_.processor()),

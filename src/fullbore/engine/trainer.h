@@ -23,7 +23,7 @@ namespace fullbore {
 class Trainer {
  public:
   // Checks and loads everything, and writes nothing. See Settings.
-  Trainer(Json settings, World world);
+  Trainer(Json settings, const World& world);
 
   // As JSON: the settings with their defaults, the sizes and fingerprints of model and data, the blocks of
   // each rank, the step that was resumed from, and warnings.

@@ -1,5 +1,6 @@
 #include "fullbore/nn/cached_attention.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 
 #include "fullbore/base/error.h"

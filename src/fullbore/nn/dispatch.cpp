@@ -1,5 +1,6 @@
 #include "fullbore/nn/dispatch.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/tensor.h>
 

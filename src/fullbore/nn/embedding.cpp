@@ -1,5 +1,7 @@
 #include "fullbore/nn/embedding.h"
 
+#include <ATen/TensorOperators.h>
+
 #include <span>
 
 #include "fullbore/base/error.h"

@@ -1,5 +1,7 @@
 #include "fullbore/nn/head.h"
 
+#include <ATen/TensorOperators.h>
+
 #include <algorithm>
 
 #include "fullbore/base/arithmetic.h"

@@ -1,5 +1,6 @@
 #include "fullbore/nn/router.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/_softmax.h>
 
 #include "fullbore/memory/stream.h"

@@ -1,5 +1,7 @@
 #include "fullbore/pipeline/stage.h"
 
+#include <ATen/TensorOperators.h>
+
 #include <algorithm>
 #include <ranges>
 #include <utility>

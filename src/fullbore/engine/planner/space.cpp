@@ -130,11 +130,11 @@ std::vector<int> Space::rank_counts() const {
   std::vector<int> counts;
   const int threads = hardware.gpus ? 1 : choices("threads", {1}).front();
   for (int on_a_host = 1; on_a_host <= std::max(1, hardware.devices / threads); ++on_a_host) {
+    const int used_cores = hardware.devices / on_a_host * on_a_host;
     // One host may have to leave GPUs idle, for a batch that they do not divide.
-    const bool is_worthwhile = hardware.gpus
-                                   ? hardware.hosts == 1 || on_a_host == hardware.devices
-                                   : given_.has("threads") || hardware.devices / on_a_host * on_a_host >=
-                                                                  kLeastShareOfCores * hardware.devices;
+    const bool is_worthwhile =
+        hardware.gpus ? hardware.hosts == 1 || on_a_host == hardware.devices
+                      : given_.has("threads") || used_cores >= kLeastShareOfCores * hardware.devices;
     if (is_worthwhile && on_a_host * hardware.hosts % least == 0)
       counts.push_back(on_a_host * hardware.hosts);
   }
