@@ -52,7 +52,7 @@ format: .venv/.linters
 
 bench: build
 	@$(WITH_TOOLS) cmake --build --preset dev --target bench_peak
-	$(BIN)/python -u benchmarks/train_speed.py --peak build/dev/benchmarks/bench_peak $(BENCH)
+	$(BIN)/python -u benchmarks/train_speed.py --peak build/dev/benchmarks/bench_peak --svg build/speed.svg $(BENCH)
 	$(if $(BENCH),,$(MAKE) bench-growth bench-plan)
 
 bench-zero: build
