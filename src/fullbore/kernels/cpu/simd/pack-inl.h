@@ -116,26 +116,52 @@ struct Panels {
   int64_t spacing;
 };
 
-// Fills the panels from the first columns of a row-major matrix. Where a panel is narrower than whole
-// vectors, each of its rows overwrites the excess of the row before.
+template <class D>
+HWY_INLINE void store_lower_half(D, hn::Vec<D> x, float* to) {
+  const hn::Half<D> half;
+  hn::StoreU(LowerHalf(half, x), half, to);
+}
+
+// One row of a panel. Where that is narrower than whole vectors, the next row overwrites the excess.
+template <int64_t kWidth, class T>
+HWY_INLINE void copy_panel_row(const T* from, float* to) {
+  if constexpr (kLanes >= 2 * kWidth) {
+    store_lower_half(kF32, load(from), to);  // It crosses fewer cache lines.
+  } else {
+    for (int64_t i = 0; i < kWidth; i += kLanes) store(load(from + i), to + i);
+  }
+}
+
+// Several rows at a time, so that each panel gets whole cache lines before the next has its turn.
+template <int64_t kWidth, class T>
+void deal_rows(const T* from, int64_t stride, int64_t columns, Panels<kWidth> panels) {
+  constexpr int64_t kRowsAtOnce = 8;
+  for (int64_t first = 0; first < panels.depth; first += kRowsAtOnce, from += kRowsAtOnce * stride) {
+    const int64_t rows = std::min(kRowsAtOnce, panels.depth - first);
+    float* to = panels.at(0)[first];
+    for (int64_t column = 0; column < columns; column += kWidth, to += panels.spacing) {
+      for (int64_t row = 0; row < rows; ++row) {
+        __builtin_prefetch(from + (row + kRowsAtOnce) * stride + column);
+        copy_panel_row<kWidth>(from + row * stride + column, to + row * kWidth);
+      }
+    }
+  }
+}
+
+// Fills the panels from the first columns of a row-major matrix.
 template <int64_t kWidth>
 void pack_by_rows(const Matrix& matrix, int64_t columns, Panels<kWidth> panels) {
   constexpr int64_t kRead = round_up(kWidth, kLanes);
   // The columns of the panels whose vectors all lie within the matrix.
   const int64_t inside =
       std::clamp<int64_t>((matrix.columns - kRead + kWidth) / kWidth * kWidth, 0, round_up(columns, kWidth));
-  const int64_t ahead = kRowsAhead * matrix.row_stride;
   if (inside == kWidth) {
     walk_rows(matrix, panels.depth, [=](int64_t row, const auto* from) HWY_ATTR {
-      for (int64_t i = 0; i < kWidth; i += kLanes) store(load(from + i), panels.at(0)[row] + i);
+      copy_panel_row<kWidth>(from, panels.at(0)[row]);
     });
   } else if (inside > 0) {
-    walk_rows(matrix, panels.depth, [=](int64_t row, const auto* from) HWY_ATTR {
-      float* to = panels.at(0)[row];
-      for (int64_t column = 0; column < inside; column += kWidth, to += panels.spacing) {
-        __builtin_prefetch(from + ahead + column);
-        for (int64_t i = 0; i < kWidth; i += kLanes) store(load(from + column + i), to + i);
-      }
+    with_type(matrix.data.type, [&]<class T>(T) HWY_ATTR {
+      deal_rows(matrix.data.as<T>(), matrix.row_stride, inside, panels);
     });
   }
   for (int64_t column = inside; column < columns; column += kWidth) {
@@ -143,22 +169,27 @@ void pack_by_rows(const Matrix& matrix, int64_t columns, Panels<kWidth> panels) 
   }
 }
 
-// The same from a column-major matrix.
+// The same from a column-major matrix. It fills whole cache lines, since a panel may not fit the L1 cache.
 inline void pack_by_columns(const Matrix& matrix, int64_t columns, Panels<kPanelColumns> panels) {
-  with_type(matrix.data.type, [&, matrix]<class T>(T) HWY_ATTR {
-    for (int64_t column = 0; column < round_up(columns, kPanelColumns); column += kColumnsAtOnce) {
-      const T* from = matrix.data.as<T>() + column * matrix.column_stride;
-      const Rows to = panels.at(column).from(0, column % kPanelColumns);
+  constexpr int64_t kGroup = std::min(kLineFloats, kPanelColumns);
+  with_type(matrix.data.type, [=]<class T>(T) HWY_ATTR {
+    const int64_t stride = matrix.column_stride;
+    const int64_t depth = panels.depth;
+    for (int64_t first = 0, end = round_up(columns, kPanelColumns); first < end; first += kGroup) {
+      const T* from = matrix.data.as<T>() + first * stride;
+      const Rows to = panels.at(first).from(0, first % kPanelColumns);
+      const int64_t present = columns - first;
       int64_t row = 0;
-      const auto whole = [&](int64_t i) HWY_ATTR { return load(from + i * matrix.column_stride + row); };
-      const auto at_edge = [&](int64_t i) HWY_ATTR {
-        return load_up_to(from + i * matrix.column_stride + row,
-                          column + i < columns ? panels.depth - row : 0);
+      const auto store_group = [&](const auto& column) HWY_ATTR {
+        for (int64_t i = 0; i < kGroup; i += kColumnsAtOnce)
+          store_columns([&](int64_t next) HWY_ATTR { return column(i + next); }, to.from(row, i));
       };
-      if (column + kColumnsAtOnce <= columns) {
-        for (; row + kLanes <= panels.depth; row += kLanes) store_columns(whole, to.from(row, 0));
-      }
-      for (; row < panels.depth; row += kLanes) store_columns(at_edge, to.from(row, 0));
+      const auto whole = [&](int64_t i) HWY_ATTR { return load(from + i * stride + row); };
+      const auto at_edge = [&](int64_t i) HWY_ATTR {
+        return load_up_to(from + i * stride + row, i < present ? depth - row : 0);
+      };
+      for (; present >= kGroup && row + kLanes <= depth; row += kLanes) store_group(whole);
+      for (; row < depth; row += kLanes) store_group(at_edge);
     }
   });
 }
