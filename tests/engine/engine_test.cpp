@@ -85,6 +85,26 @@ TEST(Engine, GivesThatGradientUnderEveryShardingAndOffload) {
   }
 }
 
+TEST(Engine, CrossesShardGroupsOnlyInTheFirstGatherAfterAStep) {
+  const EngineOptions options{
+      .layout = {.dp = 4}, .microbatches = 2, .sharding = {.zero = 3, .shard_group = 2}};
+  on_ranks(options, [](const EngineOptions& ready, const World& world) {
+    std::vector<Group> crossing;
+    const auto connect = [&](const std::string& name, const std::vector<int>& ranks) {
+      const Group group = world.connect(name, ranks);
+      if (ranks.size() == 2 && ranks[0] / 2 != ranks[1] / 2) crossing.push_back(group);
+      return group;
+    };
+    const Batch batch = tiny_batch(1, 2, world.rank, 4);
+    Engine engine(tiny_model(/*tied=*/false), batch.microbatches[0], ready, {world.rank, 4, connect});
+    engine.step(batch);
+    engine.evaluate(batch);
+    for (const Group& group : crossing) group.abort();
+    EXPECT_FALSE(engine.step(tiny_batch(2, 2, world.rank, 4)).skipped);
+    EXPECT_THROW(engine.evaluate(batch), RunError);
+  });
+}
+
 TEST(Engine, LeavesFrozenStagesAlone) {
   for (const bool recompute : {false, true}) {
     const EngineOptions options{
