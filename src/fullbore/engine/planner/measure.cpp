@@ -89,7 +89,8 @@ Speeds probe(Hardware hardware, const Setup& setup, int ranks) {
   hardware.serial_share = 0;
   hardware.memory_bandwidth = 1;
   hardware.memory_bandwidth = Pace(hardware, setup, workload).ending(workload.total) / middle_of(updates);
-  const double seconds = middle_of(passes);
+  // The mean, since a step pays for every stall.
+  const double seconds = std::reduce(passes.begin(), passes.end()) / static_cast<double>(passes.size());
   const double not_arithmetic = std::min(predicted_passes(INFINITY), seconds / 2);
   return {predicted_passes(1) / (seconds - not_arithmetic), hardware.memory_bandwidth};
 }
@@ -106,7 +107,8 @@ void measure_cores(Hardware& hardware, Setup setup) {
 
   const double loss_a_thread = std::max(0.0, 1 / together.flops - 1 / apart.flops) / std::max(1, all - few);
   hardware.flops = 1 / std::max(1 / apart.flops - loss_a_thread * (few - 1), 0.5 / apart.flops);
-  hardware.serial_share = loss_a_thread * hardware.flops;
+  // So short a probe can miss the loss altogether, so it never lowers the typical figure.
+  hardware.serial_share = std::max(hardware.serial_share, loss_a_thread * hardware.flops);
   hardware.memory_bandwidth = std::midpoint(apart.memory_bandwidth, together.memory_bandwidth);
 }
 

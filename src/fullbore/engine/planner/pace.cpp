@@ -14,7 +14,8 @@ Pace::Pace(const Hardware& hardware, const Setup& setup, const Workload& workloa
       ranks_on_a_host_(hardware.ranks_on_a_host(layout_.ranks())) {
   const double threads = hardware.gpus ? 1 : setup.threads;
   const double devices = std::min(threads, static_cast<double>(hardware.devices) / ranks_on_a_host_);
-  flops_ = hardware.flops * devices / (1 + hardware.serial_share * (threads - 1));
+  // Tensor ranks divide each layer and then wait for the slowest, as threads do.
+  flops_ = hardware.flops * devices / (1 + hardware.serial_share * (threads * layout_.tp - 1));
   memory_bandwidth_ = hardware.memory_bandwidth * devices;
   tier_bandwidth_ = hardware.tier_bandwidth * std::min(devices, 1.0);  // One thread copies.
 }
