@@ -80,7 +80,7 @@ def _is_folder(flag: str, name: str) -> bool:
     if os.path.isdir(name):
         return True
     if os.path.exists(name):
-        raise UserError(f"{flag} {name} is a file. Give its folder, {os.path.dirname(name) or '.'}.")
+        raise UserError(f"{flag} {name} is a file. Give its folder, {os.path.dirname(name) or os.getcwd()}.")
     if not _HUB_NAME.fullmatch(name):
         raise UserError(f"{flag} {name}: there is no such folder.")
     return False
