@@ -28,6 +28,10 @@ foreach(layer base schedule kernels io memory comm optim nn pipeline checkpoint 
 endforeach()
 fullbore_test(device engine)  # Its mock would be the accelerator of all other tests in its process.
 
+if(FULLBORE_SANITIZE STREQUAL "thread")
+  target_sources(test_kernels PRIVATE support/visible_openmp.cpp)  # The other tests keep OpenMP to one thread.
+endif()
+
 # It runs every thread of the CUDA kernels, and sees no tensor.
 set_source_files_properties(kernels/emulated_teams.cpp PROPERTIES
   COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)

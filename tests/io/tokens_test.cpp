@@ -117,6 +117,9 @@ TEST_F(Tokens, AFilePast4GiBIsReadAndCheckedToItsEnd) {
 }
 
 TEST_F(Tokens, CheckingLeavesTheFileOutOfTheResidentSet) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "The sanitizer's record of each byte that was read stays resident.";
+#endif
   const TokenFile file(sparse_file(64 << 20, ""), 1000, 8);
   const int64_t before = testing::status_bytes("VmRSS");
   file.check();
