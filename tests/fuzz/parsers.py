@@ -2,12 +2,17 @@
 
 import sys
 import tempfile
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import atheris
 
+# The finder of an editable install wraps the loader, and Atheris then leaves the package as it is.
+sys.meta_path.insert(0, PathFinder)
 with atheris.instrument_imports(include=["fullbore", "tomllib", "tomli"]):
+    from fullbore.text_files import read_short
     from readers import READERS
+assert "_trace_branch" in read_short.__code__.co_names, "the fuzzer would be blind to the package"
 
 corpus = Path(sys.argv[1])
 reader = READERS[corpus.name]
