@@ -2,7 +2,8 @@
 
 Two ranks are threads of this process. Every transfer is held back by a latency. The *busy* time is that of
 the transfers, the wait for the other rank included. The *exposed* time is that in which a rank waited for
-them. As a check, a run without the latency shows how much of the added busy time reached the step.
+them. A run without the latency shows how much of that is the wait for a rank with more work, and so how
+much of the busy time that the latency adds is hidden.
 """
 
 import argparse
@@ -105,7 +106,7 @@ def main() -> None:
         parser.error("--steps is at least 2, since the first is not timed, and --latency-us at least 1")
 
     table = Table(f"{args.model}, {args.latency_us} us", box=box.MARKDOWN)
-    for heading in ("busy s", "exposed s", "hidden", "step s", "without latency", "hidden by the step"):
+    for heading in ("busy s", "exposed s", "hidden", "exposed without latency", "latency hidden", "step s"):
         table.add_column(heading, justify="right")
     for name in args.only or CASES:
         quick, slow = (
@@ -116,9 +117,9 @@ def main() -> None:
             f"{slow.busy:.3f}",
             f"{slow.exposed:.3f}",
             f"{1 - slow.exposed / slow.busy:.0%}",
+            f"{quick.exposed:.3f}",
+            f"{1 - (slow.exposed - quick.exposed) / (slow.busy - quick.busy):.0%}",
             f"{slow.step:.3f}",
-            f"{quick.step:.3f}",
-            f"{1 - (slow.step - quick.step) / (slow.busy - quick.busy):.0%}",
         )
     Console(width=120).print(table)
 
