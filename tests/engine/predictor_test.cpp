@@ -109,6 +109,8 @@ TEST(Predictor, KnowsThePeakOfEachRanksTensors) {
       {"llama", pipeline("gpipe")},
       {"llama", pipeline("gpipe", /*recompute=*/true)},
       {"llama", pipeline("v-half")},
+      {"llama", pipeline("zb-v")},
+      {"llama", pipeline("zb-auto")},
       {"gpt2", {}},
       {"gpt2", pipeline("1f1b")},
       {"chunked head", pipeline("zb-h1")},
@@ -119,8 +121,9 @@ TEST(Predictor, KnowsThePeakOfEachRanksTensors) {
   for (int number = 0; auto [name, options] : cases) {
     options.microbatches = 6;
     const DecoderConfig config = predicted_models().at(name);
-    const std::vector<double> predicted =
-        Predictor(config, ideal_gpus(2), {}).predict(setup_with(options)).memory_by_rank;
+    const std::vector<double> predicted = Predictor(config, ideal_gpus(2), {.most_searched_passes = 1000})
+                                              .predict(setup_with(options))
+                                              .memory_by_rank;
     const std::string label = cat("case ", number++);
     train_setup(config, setup_with(options), /*steps=*/2,
                 [&](Engine& engine, const Allocations& allocations) {

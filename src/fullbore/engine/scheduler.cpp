@@ -41,10 +41,6 @@ Stages cut_model(const nn::Model& model, const nn::Microbatch& typical, const Sc
                                         : follow_placement(model, options, rank_of_stage)};
 }
 
-bool depends_on_costs(const ScheduleOptions& options, int ranks) {
-  return ranks > 1 && !options.program && schedule::searches(options.kind);
-}
-
 schedule::Request request_for(const ScheduleOptions& options, int ranks, int microbatches) {
   return {.kind = options.kind, .ranks = ranks, .microbatches = microbatches, .chunks = options.chunks};
 }
@@ -66,6 +62,10 @@ Program generate_within_limit(const ScheduleOptions& options, schedule::Request 
 }
 
 }  // namespace
+
+bool depends_on_costs(const ScheduleOptions& options, int ranks) {
+  return ranks > 1 && !options.program && schedule::searches(options.kind);
+}
 
 std::vector<int> place_stages(const ScheduleOptions& options, int ranks, int microbatches) {
   const auto& given = options.program;

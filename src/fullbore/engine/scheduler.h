@@ -26,6 +26,8 @@ struct ScheduleOptions {
   PostValidation post_validation = PostValidation::Auto;
 };
 
+bool depends_on_costs(const ScheduleOptions& options, int ranks);
+
 // The rank of each stage. A schedule file must be for so many ranks and microbatches.
 std::vector<int> place_stages(const ScheduleOptions& options, int ranks, int microbatches);
 

@@ -156,8 +156,21 @@ Prediction Predictor::predict(const Setup& setup) {
   const Stages cut = stages(setup);
   const Orders order =
       orders(setup, cut, cut.costs(block_costs(work, pace, options.schedule.recompute), pace.latency()));
-  const schedule::Program program =
-      cut.compile(order.waiting, options.schedule.recompute, demands_of(options));
+  const auto compile = [&](const schedule::Program& compute) {
+    return cut.compile(compute, options.schedule.recompute, demands_of(options));
+  };
+  // The peak may come in any program of a run. A search starts from estimates, before costs are measured.
+  std::vector<schedule::Program> programs{compile(order.waiting)};
+  bool previews = order.ahead.has_value();
+  if (depends_on_costs(options.schedule, options.layout.pp)) {
+    const auto estimates = estimated_costs(model(options.layout.tp), setup.typical());
+    const Orders first = orders(setup, cut, cut.costs(estimates, /*latency=*/0));
+    programs.push_back(compile(first.waiting));
+    if (first.ahead) programs.push_back(compile(*first.ahead));
+    if (order.ahead) programs.push_back(compile(*order.ahead));
+    previews = previews || first.ahead;
+  }
+  const schedule::Program& program = programs.front();
   const schedule::Timeline timeline =
       simulate(program, {block_costs(work, pace, /*recompute=*/false), pace.latency()});
 
@@ -172,12 +185,16 @@ Prediction Predictor::predict(const Setup& setup) {
   for (int rank = 0; rank < program.ranks(); ++rank) {
     const Holding held = holding_of(loads[rank], options);
     const Footprint lasting = standing(loads[rank], setup);
-    const Footprint passing = passing_footprint(program.actions[rank], blocks, hardware_, setup, work);
-    const double preview = order.ahead ? held.working * setup.value_bytes() : 0;
+    Footprint passing;
+    for (const schedule::Program& each : programs) {
+      const auto [device, tier] = passing_footprint(each.actions[rank], blocks, hardware_, setup, work);
+      passing = {std::max(passing.device, device), std::max(passing.tier, tier)};
+      effort_ += std::ssize(each.actions[rank]);
+    }
+    const double preview = previews ? held.working * setup.value_bytes() : 0;
     prediction.memory_by_rank.push_back(lasting.device + passing.device + preview);
     tier_by_rank.push_back(lasting.tier + passing.tier);
     ending = std::max(ending, pace.ending(loads[rank]));
-    effort_ += std::ssize(program.actions[rank]);
   }
 
   const int left_out = options.microbatches - program.microbatches;
