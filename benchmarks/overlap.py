@@ -2,8 +2,7 @@
 
 Two ranks are threads of this process. Every transfer is held back by a latency. The *busy* time is that of
 the transfers, the wait for the other rank included. The *exposed* time is that in which a rank waited for
-them. A run without the latency shows how much of that is the wait for a rank with more work, and so how
-much of the busy time that the latency adds is hidden.
+them. A run without the latency is the baseline for these and for the step.
 """
 
 import argparse
@@ -105,22 +104,20 @@ def main() -> None:
     if args.steps < 2 or args.latency_us < 1:
         parser.error("--steps is at least 2, since the first is not timed, and --latency-us at least 1")
 
-    table = Table(f"{args.model}, {args.latency_us} us", box=box.MARKDOWN)
-    for heading in ("busy s", "exposed s", "hidden", "exposed without latency", "latency hidden", "step s"):
+    table = Table(args.model, box=box.MARKDOWN)
+    for heading in ("latency us", "busy s", "exposed s", "hidden", "step s"):
         table.add_column(heading, justify="right")
     for name in args.only or CASES:
-        quick, slow = (
-            measure(CASES[name], SHAPES[args.model], args.steps, us) for us in (0, args.latency_us)
-        )
-        table.add_row(
-            name,
-            f"{slow.busy:.3f}",
-            f"{slow.exposed:.3f}",
-            f"{1 - slow.exposed / slow.busy:.0%}",
-            f"{quick.exposed:.3f}",
-            f"{1 - (slow.exposed - quick.exposed) / (slow.busy - quick.busy):.0%}",
-            f"{slow.step:.3f}",
-        )
+        for latency_us in (args.latency_us, 0):
+            seconds = measure(CASES[name], SHAPES[args.model], args.steps, latency_us)
+            table.add_row(
+                name,
+                str(latency_us),
+                f"{seconds.busy:.3f}",
+                f"{seconds.exposed:.3f}",
+                f"{1 - seconds.exposed / seconds.busy:.0%}",
+                f"{seconds.step:.3f}",
+            )
     Console(width=120).print(table)
 
 

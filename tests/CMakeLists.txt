@@ -28,7 +28,7 @@ foreach(layer base schedule kernels io memory comm optim nn pipeline checkpoint 
 endforeach()
 fullbore_test(device engine)  # Its mock would be the accelerator of all other tests in its process.
 
-if(FULLBORE_SANITIZE STREQUAL "thread")
+if(FULLBORE_SANITIZE MATCHES "thread")
   target_sources(test_kernels PRIVATE support/visible_openmp.cpp)  # The other tests keep OpenMP to one thread.
 endif()
 

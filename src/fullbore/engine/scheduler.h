@@ -26,6 +26,7 @@ struct ScheduleOptions {
   PostValidation post_validation = PostValidation::Auto;
 };
 
+// Whether other costs could give another program.
 bool depends_on_costs(const ScheduleOptions& options, int ranks);
 
 // The rank of each stage. A schedule file must be for so many ranks and microbatches.

@@ -23,6 +23,11 @@ int microbatches_to_simulate(const EngineOptions& options) {
   return never_settles ? options.microbatches : std::min(options.microbatches, shown);
 }
 
+int64_t passes_to_simulate(const EngineOptions& options) {
+  const auto stages = std::ssize(place_stages(options.schedule, options.layout.pp, options.microbatches));
+  return 3 * stages * microbatches_to_simulate(options);
+}
+
 // What each further microbatch adds: the time between forwards once the pipeline is full, or else the work of
 // the busiest rank.
 double steady_period(const schedule::Program& program, const schedule::Timeline& timeline) {
@@ -100,12 +105,16 @@ Stages Predictor::stages(const Setup& setup) {
   return {blocks, setup.typical(), rank_of_stage, cuts_.at(rank_of_stage)};
 }
 
+bool Predictor::affords_search(const Setup& setup) const {
+  return passes_to_simulate(setup.options) <= options_.most_searched_passes || setup.options.schedule.memory;
+}
+
 Orders Predictor::orders(const Setup& setup, const Stages& stages, const schedule::Costs& costs) {
   ScheduleOptions options = setup.options.schedule;
   const int microbatches = microbatches_to_simulate(setup.options);
-  const int64_t passes = 3 * std::ssize(costs.stages) * microbatches;
   if (!options.program && schedule::searches(options.kind)) {
-    if (passes <= options_.most_searched_passes || options.memory) {
+    if (affords_search(setup)) {
+      const int64_t passes = passes_to_simulate(setup.options);
       effort_ += kEffortOfASearch * passes * passes;
     } else {
       options.program = schedule::generate({.kind = options.kind == "zb-v" ? "zb-v" : "zb-h1",
@@ -162,13 +171,12 @@ Prediction Predictor::predict(const Setup& setup) {
   // The peak may come in any program of a run. A search starts from estimates, before costs are measured.
   std::vector<schedule::Program> programs{compile(order.waiting)};
   bool previews = order.ahead.has_value();
-  if (depends_on_costs(options.schedule, options.layout.pp)) {
+  if (depends_on_costs(options.schedule, options.layout.pp) && affords_search(setup)) {
     const auto estimates = estimated_costs(model(options.layout.tp), setup.typical());
     const Orders first = orders(setup, cut, cut.costs(estimates, /*latency=*/0));
     programs.push_back(compile(first.waiting));
-    if (first.ahead) programs.push_back(compile(*first.ahead));
     if (order.ahead) programs.push_back(compile(*order.ahead));
-    previews = previews || first.ahead;
+    previews = previews || first.ahead;  // It does not get to run, but room is made for it.
   }
   const schedule::Program& program = programs.front();
   const schedule::Timeline timeline =

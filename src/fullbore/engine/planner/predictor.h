@@ -58,6 +58,7 @@ class Predictor {
   const Workload& workload(const Setup& setup);
   Footprint standing(const Load& load, const Setup& setup) const;
   Stages stages(const Setup& setup);
+  bool affords_search(const Setup& setup) const;
   Orders orders(const Setup& setup, const Stages& stages, const schedule::Costs& costs);
 
   DecoderConfig config_;
